@@ -26,7 +26,7 @@ def measure_ranges(entry: tables.Entry, feeds: Sequence[Feed]) -> dict[Value, Sp
             experimental_op_resolver_type=litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
             experimental_preserve_all_tensors=True,
         )
-    run, indices = interpreter.get_signature_runner(), tables.tensor_indices(entry.main)
+    run, indices = interpreter.get_signature_runner(), tables.tensor_indices(entry.as_written().main)
     scores = {node.inputs[0] for node in entry.main.nodes if node.code == "SOFTMAX"}
     tensors, ranges = [x for x in _from_data(entry.main) if x.dtype == FLOAT32], dict[Value, Span]()
     for feed in feeds:

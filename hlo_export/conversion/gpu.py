@@ -53,7 +53,8 @@ def draft(modules: Mapping[str, Module], profile: Profile, chosen: Chosen) -> Dr
 
 
 def _entry(module: Module, profile: Profile, names: tuple[list[str], list[str]]) -> tables.Entry:
-    return tables.Entry(legalize(module, profile, narrow=True, keep_nan=False), module.sizes, *names)
+    main = legalize(module, profile, narrow=True, keep_nan=False)
+    return tables.Entry(main, module.sizes, profile, *names)
 
 
 def _unpadded(module: Module, profile: Profile, chosen: Chosen) -> tables.Entry | None:

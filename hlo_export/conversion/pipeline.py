@@ -30,7 +30,6 @@ from lowering.tflite.file import tables
 from lowering.tflite.ir import variables
 from lowering.tflite.ir.graph import short_place
 from lowering.tflite.ir.kernels import first_late_node
-from lowering.tflite.ir.overwrites import guard_shared_memory
 from lowering.tflite.legalize.emptiness import dims_to_fill
 from lowering.tflite.legalize.entry import legalize
 from lowering.tflite.legalize.late_sizes import late_dims
@@ -182,11 +181,9 @@ def _draft(modules: Mapping[str, Module], options: Options) -> Draft:
         if options.like_litert_torch and module.state:
             variables.keep_inside(main, module, name, options.profile)
             signature, state[name] = dataclasses.replace(signature, state=[]), {}
-        if options.profile is profiles.CPU:
-            guard_shared_memory(main)
         signatures[name] = signature
         entries[name] = tables.Entry(
-            main, module.sizes, *tensor_names(signature, axes), options.like_litert_torch
+            main, module.sizes, options.profile, *tensor_names(signature, axes), options.like_litert_torch
         )
     late = next(filter(None, (first_late_node(entry.main) for entry in entries.values())), None)
     origin = late and f"{late.location.op or late.code} at {short_place(late.location)}"

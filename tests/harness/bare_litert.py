@@ -32,6 +32,11 @@ def by_index(path: Path, **options) -> Run:
     return run
 
 
+def without_xnnpack(path: Path) -> Interpreter:
+    resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    return Interpreter(str(path), experimental_op_resolver_type=resolver)
+
+
 def _names(path: Path) -> tuple[list[str], list[str]]:
     signature = tables(path).signatureDefs[0]
     return tuple([entry.name.decode() for entry in side] for side in (signature.inputs, signature.outputs))

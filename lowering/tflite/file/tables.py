@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from lowering.tflite.ir import folding
 from lowering.tflite.ir.graph import RESOURCE, UNNAMED, Node, Subgraph, Value
 from lowering.tflite.ir.grids import Grid, Scales
 from lowering.tflite.ir.kernels import KERNELS
+from lowering.tflite.ir.overwrites import guard_shared_memory
+from lowering.tflite.profiles import Profile
 from shape_inference import Size, SizeEnv, evaluate, is_static
 
 _SCHEMA_VERSION = 3
@@ -34,9 +36,14 @@ class Entry:
 
     main: Subgraph
     sizes: SizeEnv
+    profile: Profile
     input_names: Sequence[str]
     output_names: Sequence[str]
     is_prefixed: bool = False  # whether the tensors behind these names are named as litert-torch's are
+
+    def as_written(self) -> "Entry":
+        """The guard counts each tensor's readers, so it comes after every other change to the graph."""
+        return replace(self, main=guard_shared_memory(self.main, self.profile))
 
 
 def _make(table: str, **fields: Any) -> Any:
@@ -45,6 +52,7 @@ def _make(table: str, **fields: Any) -> Any:
 
 def build_model(entries: Mapping[str, Entry], metadata: Mapping[str, np.ndarray]) -> Any:
     """A `ModelT` whose buffers are `Pending`."""
+    entries = {name: entry.as_written() for name, entry in entries.items()}
     mains = [entry.main for entry in entries.values()]
     inner = [subgraph for main in mains for subgraph in main.walk() if subgraph is not main]
     tables = _Tables(mains + inner)

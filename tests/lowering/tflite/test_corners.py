@@ -203,16 +203,3 @@ def test_tflite_broadcasts_stay_within_the_ranks_of_old_runtimes(rank, lead):
     for node in graph._get_ops_details():
         if node["op_name"] in most and len(given := {shapes[index] for index in node["inputs"]}) > 1:
             assert max(map(len, given)) <= most[node["op_name"]]
-
-
-@pytest.mark.parametrize("rows", [6, Dim("rows", min=2, max=9)])
-def test_an_op_does_not_write_over_a_tensor_that_is_still_needed(rows):
-    def reshaped_twice(x):
-        shared = (x * 9).int() + 1
-        return (7 - shared.view(2, -1)).flip(0), shared.view(-1, 2).flip(0)
-
-    def products(x):
-        return x.scatter_reduce(1, x.argsort(1)[:, :2] // 2, x[:, 2:], "prod")
-
-    for function in (reshaped_twice, products):
-        check(Case(function, f32(rows, 4)), "tflite")

@@ -209,7 +209,7 @@ def test_a_random_chain_matches_pytorch(seed):
     names = [f"x{index}" for index in range(len(graph.parameters))]
     main = legalize(Module.bare(graph, chain.b.sizes), profiles.CPU, narrow=False, keep_nan=True)
     assert first_late_node(main) is None
-    entry = tables.Entry(main, chain.b.sizes, names, ["y"])
+    entry = tables.Entry(main, chain.b.sizes, profiles.CPU, names, ["y"])
     file = TemporaryFile(tables.build_model({"serving_default": entry}, {}))
     for name, load in bare_litert.RUNTIMES.items():
         run = load(file.path)
