@@ -28,6 +28,9 @@ class Context(Builder):
             raise Unsupported("it branches on a size that depends on values")
         return self.decide(test)
 
+    def _require_when_run(self, condition: Condition, message: str) -> None:
+        self.check(self.truth(condition), message)
+
     def mutate(self, argument: str, value: Tensor) -> None:
         """Overwrite the op's argument of that schema name, as batch norm does with its statistics."""
         self.mutations[argument] = value

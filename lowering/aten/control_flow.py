@@ -11,6 +11,7 @@ from lowering.aten.rules.common import element
 from lowering.aten.rules.indexing.items import item
 from lowering.aten.rules.indexing.masks import size_from
 from lowering.ir import Builder, Tensor, Unsupported
+from lowering.ir.failures import add_branch
 from lowering.library.scans import counted_loop
 from shape_inference import Size, le, maximum
 
@@ -29,15 +30,16 @@ class FunctionDriver:
 
     def __init__(self, b: Builder, call: Callable[[Subgraph, Sequence[Any]], Any]) -> None:
         self.b, self._call = b, call
-        self._structure: Any = None
+        self._structures: dict[int, Any] = {}  # by the id of the body
 
     def run(self, function: Subgraph, arguments: Sequence[Any]) -> list[Any]:
-        results, self._structure = pytree.tree_flatten(self._call(function, arguments))
+        results, self._structures[id(function)] = pytree.tree_flatten(self._call(function, arguments))
         return results
 
     def nested(self, results: Sequence[Any]) -> Any:
-        """As the last body nested its own."""
-        return pytree.tree_unflatten(list(results), self._structure)
+        """As the op's last body nested its own. A loop's test comes before its step, but may run again."""
+        *_, structure = self._structures.values()
+        return pytree.tree_unflatten(list(results), structure)
 
 
 def _run(driver: Driver, graph: Subgraph, values: Sequence[Any]) -> list[Any]:
@@ -79,7 +81,7 @@ def _cond(driver: Driver, test: Any, if_true: Subgraph, if_false: Subgraph, oper
     for region in regions:
         with b.inside(region):
             region.results = [_padded(b, x, room) for x, room in zip(region.results, rooms, strict=True)]
-    results = b.append("if", [test], {}, [(x.dtype, x.shape) for x in regions[0].results], regions)
+    results = add_branch(b, test, regions)
     cropped = [
         b.slice(x, [0] * x.rank, [_chosen_size(b, test, *pair) for pair in shapes])
         for x, shapes in zip(results, pairs, strict=True)
@@ -147,8 +149,10 @@ def _associative_scan(driver: Driver, combine: Subgraph, rows: Any, others: Any)
     b, rows, others = driver.b, read_all(rows), read_all(others)
 
     def step(started: Tensor, *values: Tensor) -> list[Tensor]:
-        combined = zip(_run(driver, combine, [*values, *others]), values[len(rows) :], strict=True)
-        totals = [b.select(started, total, row) for total, row in combined]
+        # The first row is combined with nothing, and must meet none of the checks of `combine`.
+        totals = b.cond(
+            started, lambda: _run(driver, combine, [*values, *others]), lambda: values[len(rows) :]
+        )
         return [b.constant(True), *totals, *totals]
 
     results = _sweep(b, step, [b.constant(False), *(element(b, x, 0, 0) for x in rows)], rows)

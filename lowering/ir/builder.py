@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import sympy
 
-from lowering.ir import dtypes, ops
+from lowering.ir import dtypes, failures, ops
 from lowering.ir.dtypes import BOOL, INT32, INT64, DType
 from lowering.ir.errors import Location, Unsupported
 from lowering.ir.graph import Graph, Op, Tensor
@@ -61,6 +61,7 @@ class Builder:
         self._seen_in_main: dict[Hashable, tuple[Tensor, ...]] = {}
         self._seen = [self._seen_in_main]  # one for each visible region
         self._decompositions: dict[Hashable, Graph] = {}
+        self._bodies_that_check: set[Graph] = set()
         self._bound: dict[Tensor, Size] = {}
 
     # Adding ops
@@ -167,11 +168,15 @@ class Builder:
         message = message or f"the sizes must satisfy {format_condition(condition)}"
         at_example = self.sizes.holds_for_example(condition)
         if at_example is None:
-            self.check(self.truth(condition), message)
+            self._require_when_run(condition, message)
         elif at_example:
             self.sizes.require(condition, str(self.location))
         else:
             raise Unsupported(message)
+
+    def _require_when_run(self, condition: Condition, message: str) -> None:
+        if not self.in_region:  # a region that a pass builds again has its checks already
+            self.check(self.truth(condition), message)
 
     def decide(self, condition: Condition) -> bool:
         """Take the example's side of a branch, and require it. Prefer code that has no branch."""
@@ -224,9 +229,12 @@ class Builder:
         return self._bound.get(self.convert(value, INT64))
 
     def check(self, ok: Tensor, message: str, kind: str = "value") -> None:
-        """Fail the call unless all of `ok` is true. Kind "index" guards the indices of a gather."""
-        if not self.in_region:  # StableHLO has no way to fail from inside a loop
-            holds = self.reduce(ok, "and", range(ok.rank))
+        """Fail the call unless all of `ok` is true. Kind "index" guards the indices of a gather.
+
+        In a region, it stays only until the op that holds the region is added, which carries it out.
+        """
+        holds = self.reduce(ok, "and", range(ok.rank))
+        if not (self.in_region and splat_value(holds)):
             self.append("check", [holds], {"message": message, "kind": kind}, [])
 
     # Making values
@@ -481,9 +489,7 @@ class Builder:
         self, carried: Sequence[Tensor], test: Callable[..., Tensor], step: Callable[..., Sequence[Tensor]]
     ) -> tuple[Tensor, ...]:
         """Repeat `step` while `test` gives a true scalar. The carried shapes do not change."""
-        regions = [self.region(carried, lambda *values: [test(*values)]), self.region(carried, step)]
-        self._agree(carried, regions[1].results)
-        return self.append("while", carried, {}, [(x.element, x.shape) for x in carried], regions)
+        return failures.add_loop(self, carried, test, step)
 
     def cond(
         self, test: Tensor, if_true: Callable[[], Sequence[Tensor]], if_false: Callable[[], Sequence[Tensor]]
@@ -492,10 +498,11 @@ class Builder:
         if (known := splat_value(test)) is not None:
             return tuple((if_true if known else if_false)())
         regions = [self.region([], if_true), self.region([], if_false)]
-        self._agree(regions[0].results, regions[1].results)
-        return self.append("if", [test], {}, [(x.element, x.shape) for x in regions[0].results], regions)
+        self.agree(regions[0].results, regions[1].results)
+        return failures.add_branch(self, test, regions)
 
-    def _agree(self, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
+    def agree(self, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
+        """Require that the values of two paths have the same types."""
         for x, y in zip(first, second, strict=True):
             if (x.element, x.rank) != (y.element, y.rank):
                 raise Unsupported(f"a value is {x} on one path and {y} on another")
@@ -518,5 +525,12 @@ class Builder:
         if signature not in self._decompositions or not name.startswith("hlo_export."):
             self._decompositions[signature] = self.region(operands, decompose, closed=True)
         body = self._decompositions[signature]
+        if failures.checks_in(body):
+            failures.drop_checks(body)
+            self._bodies_that_check.add(body)
+        if body in self._bodies_that_check:
+            decompose(
+                *operands
+            )  # a kernel may replace the body, so its checks go outside; the rest is pruned
         types = [(x.element, x.shape) for x in body.results]
         return self.append("composite", operands, {"name": name, **attributes}, types, [body])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from lowering.ir import BOOL, Builder, Op, Tensor, Trait, Unsupported, sorting_order
+from lowering.ir.failures import drop_checks
 from shape_inference import Size, minimum
 
 View = Callable[[Tensor], Tensor]
@@ -23,6 +24,7 @@ def write_through(b: Builder, base: Tensor, view: View, value: Tensor) -> Tensor
     if 0 in value.shape:
         return base
     steps = b.region([base], lambda x: [view(x)], closed=True)
+    drop_checks(steps)  # they were made when the view was taken
     if all(_can_undo(op) for op in steps.ops):
         return _undo(b, base, steps.ops, value)
     if any(op.name == "complex" for op in steps.ops) or base.element != value.element:

@@ -97,14 +97,3 @@ def test_a_size_from_values_needs_a_bound_only_in_the_static_forms():
     check(case)
     with pytest.raises(LoweringError, match=r"torch\._check"):
         case.export(dynamism="padded")
-
-
-def test_an_index_beyond_32_bits_is_clamped_in_a_branch():
-    def pick(x, i):
-        return torch.cond(x.sum() > 0, lambda: x[i], lambda: -x[i])
-
-    x = torch.arange(3.0)
-    assert Case(pick, x, torch.tensor([0, 0])).export()(x, torch.tensor([2**32, -(2**32) + 1])).tolist() == [
-        2,
-        0,
-    ]

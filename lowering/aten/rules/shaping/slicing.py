@@ -54,8 +54,8 @@ def select(b: Builder, x: Tensor, dim: int, index: Any) -> Tensor:
 def narrow(b: Builder, x: Tensor, dim: int, start: Any, length: Size) -> Tensor:
     axis, size = dim % x.rank, x.shape[dim]
     if isinstance(start, Tensor | RuntimeScalar):
-        start = b.reshape(b.tensor(start, torch.int32), [])
-        places = b.iota([length]) + b.select(start < 0, start + size, start)
+        start = b.reshape(b.tensor(start, torch.int64), [])
+        places = b.iota([length], dtype=torch.int64) + b.select(start < 0, start + size, start)
         return b.take(x, checked_index(b, places, size), axis)
     start = _from_start(b, start, size)
     b.require(all_of(le(0, start), le(0, length), le(start + length, size)), "the part is out of range")
