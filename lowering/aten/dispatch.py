@@ -14,8 +14,10 @@ from lowering.aten.internals import OpOverload, decomposition_of, op_of, without
 from lowering.aten.numbers.proxies import Numbers
 from lowering.aten.refs import Ref, leaves_of, map_leaves, read_all, refer_to_all
 from lowering.aten.registry import RULES, RULES_BY_NAME, Rule, aten, overloads
+from lowering.aten.resizing import RESIZES, resized
 from lowering.aten.stand_ins import Decomposer
-from lowering.ir import Unsupported
+from lowering.ir import Tensor, Unsupported
+from shape_inference import all_of, eq
 
 Arguments = Mapping[str, Any]  # by schema name, with a `Ref` for each tensor
 Rules = Mapping[Any, Callable[..., Any]] | None  # what `rules=` takes
@@ -27,6 +29,12 @@ def require_dense(is_dense: bool) -> None:
     """`as_strided` addresses memory, which the graph has only for a tensor that starts a dense storage."""
     if not is_dense:
         raise Unsupported("it reads the memory of a tensor that is a view", "call contiguous() on it first")
+
+
+def _targets_of(op: OpOverload, given: Arguments) -> Any:
+    """The arguments that `op` writes, as it returns them."""
+    targets = [given[name] for name in schemas.written_arguments(op)]
+    return targets[0] if len(targets) == 1 else tuple(targets)
 
 
 def _takes_builder(function: Callable[..., Any], op: OpOverload) -> bool:
@@ -84,6 +92,8 @@ class Dispatcher:
         for rule in filter(None, (own, RULES.get(op) or RULES_BY_NAME.get(op.name()))):
             if (result := self._apply(rule, op, given)) is not NotImplemented:
                 return result
+        if op in RESIZES:
+            return resized(self.b, given)
         if functional := schemas.functional_variant(op):
             return self._write(op, functional, given)
         if decomposition := decomposition_of(op):
@@ -119,6 +129,8 @@ class Dispatcher:
             result = rule(self.b, *args, **kwargs)
             for name, value in self.b.mutations.items():
                 given[name].write(self.b.convert(value, given[name].read().dtype))
+            if self.b.mutations and schemas.returns_written(op):
+                return _targets_of(op, given)
         finally:
             self.b.mutations = outer
         if (viewed := schemas.viewed_argument(op)) is None or result is NotImplemented:
@@ -146,14 +158,27 @@ class Dispatcher:
         return map_leaves(refer, result)
 
     def _write(self, op: OpOverload, functional: OpOverload, given: Arguments) -> Any:
-        inputs = [argument.name for argument in schemas.arguments_of(op) if not argument.is_out]
-        renamed = zip(inputs, schemas.arguments_of(functional), strict=True)
-        result = self.call(functional, {new.name: given[old] for old, new in renamed if old in given})
+        names = schemas.counterparts(op, functional) or {}
+        inputs = {new: given[old] for old, new in names.items() if old in given}
+        targets = _targets_of(op, given)
+        if inputs.get("dtype") is None and schemas.computes_in_dtype_of_out(op, functional):
+            inputs["dtype"] = leaves_of(targets)[0].read().dtype
+        result = self.call(functional, inputs)
         if schemas.changes_only_shape(op):
             return result
-        targets = [given[name] for name in schemas.written_arguments(op)]
         for target, value in zip(leaves_of(targets), leaves_of(read_all(result)), strict=False):
+            if target.parent:
+                self._require_fit(target.read(), value)
             target.write(self.b.convert(value, target.read().dtype))
         if len(leaves_of(result)) > len(leaves_of(targets)):
             raise self._no_rule(op)
-        return targets[0] if len(targets) == 1 else tuple(targets)
+        return targets
+
+    def _require_fit(self, view: Tensor, value: Tensor) -> None:
+        """Eager resizes an `out=` tensor. For a view, that overwrites whatever lies next in memory."""
+        fits = all_of(*map(eq, view.shape, value.shape))
+        if view.rank != value.rank or self.b.sizes.holds_for_example(fits) is False:
+            reason = f"it resizes a view, from {view} to {value}"
+            raise Unsupported(reason, "give out= the result's shape, or a tensor of its own")
+        for old, new in zip(view.shape, value.shape, strict=True):
+            self.b.same_size(old, new)

@@ -1,6 +1,7 @@
 """Every private torch name that the lowering uses. tests/test_internals.py notices when one moves."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,6 +70,8 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     """PyTorch's way to compute `op` from other ops."""
     if op.namespace == "prims":
         return getattr(op, "impl_aten", None)
+    if op is torch.ops.aten.meshgrid.default:  # the table has the other overload's function for it
+        return functools.partial(decomposition_table[op], indexing="ij")
     if op in decomposition_table:
         return decomposition_table[op]
     return op.decompose if _COMPOSITE in op.py_kernels or has_kernel(op, _COMPOSITE.name) else None

@@ -10,6 +10,7 @@ import torch
 from lowering.aten.internals import OpOverload, schema_of
 
 _ABOUT_MEMORY = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
+_ACCUMULATING = frozenset({"sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod"})
 _DTYPE_TYPES = ("ScalarType", "Optional[ScalarType]")
 # Schemas give a default dtype as its place in this list.
 _DTYPE_NAMES = """uint8 int8 int16 int32 int64 half float double chalf cfloat cdouble bool
@@ -76,22 +77,53 @@ def changes_only_shape(op: OpOverload) -> bool:
     return torch.Tag.inplace_view in op.tags
 
 
-def _inputs(op: OpOverload) -> list[str]:
-    return [str(argument.type) for argument in arguments_of(op) if not argument.is_out]
+def has_out(op: OpOverload) -> bool:
+    return any(argument.is_out for argument in arguments_of(op))
+
+
+def _inputs(op: OpOverload) -> dict[str, str]:
+    return {argument.name: str(argument.type) for argument in arguments_of(op) if not argument.is_out}
+
+
+def counterparts(op: OpOverload, functional: OpOverload) -> dict[str, str] | None:
+    """The name that `functional` has for each input of `op`, or None if their inputs differ."""
+    own, theirs = _inputs(op), _inputs(functional)
+    if has_out(op):  # a factory takes these options from its `out` tensor
+        implied = {"dtype", *_ABOUT_MEMORY} - own.keys()
+        implied &= {argument.name for argument in arguments_of(functional) if argument.kwarg_only}
+        theirs = {name: kind for name, kind in theirs.items() if name not in implied}
+    if own == theirs:  # in any order: `polygamma_` has its tensor first, and `polygamma` last
+        return {name: name for name in own}
+    if list(own.values()) == list(theirs.values()):
+        return dict(zip(own, theirs, strict=True))
+    return None
+
+
+def computes_in_dtype_of_out(op: OpOverload, functional: OpOverload) -> bool:
+    """Factories, sums and products do. Other ops only cast their result to it."""
+    if not has_out(op) or "dtype" not in _inputs(functional):
+        return False
+    return "dtype" not in _inputs(op) or op.overloadpacket.__name__ in _ACCUMULATING
+
+
+def out_variant(op: OpOverload) -> OpOverload:
+    others = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return next(other for other in others if has_out(other) and functional_variant(other) is op)
 
 
 @functools.cache
 def functional_variant(op: OpOverload) -> OpOverload | None:
     """The op that returns what an in-place or `out=` op writes."""
     name = op.overloadpacket.__name__
-    if any(argument.is_out for argument in arguments_of(op)):
+    if has_out(op):
         names = [name]
     elif name.startswith("__i"):
         names = ["__" + name[3:]]
     else:
         names = [name[:-1] + "_functional", name[:-1]] if name.endswith("_") else []
     for packet in filter(None, (getattr(getattr(torch.ops, op.namespace), each, None) for each in names)):
-        for other in (getattr(packet, overload) for overload in packet.overloads()):
-            if not written_arguments(other) and _inputs(other) == _inputs(op):
-                return other
+        others = [getattr(packet, overload) for overload in packet.overloads()]
+        found = [x for x in others if not written_arguments(x) and counterparts(op, x) is not None]
+        if found:
+            return min(found, key=lambda other: len(arguments_of(other)))
     return None

@@ -16,6 +16,7 @@ from hlo_export.capture.tracing.indexing import get_item, set_item
 from hlo_export.capture.tracing.literals import is_symbolic, tensor_from
 from hlo_export.capture.tracing.numbers import as_float
 from hlo_export.capture.tracing.tensors import Traced
+from lowering.aten import resizing, schemas
 from lowering.aten.internals import SYMBOLIC_NUMBERS, OpOverload
 from lowering.aten.refs import leaves_of, map_leaves
 from lowering.aten.registry import aten
@@ -61,7 +62,12 @@ def _straight_to(op: OpOverload) -> Callable[..., Any]:
         ignored = ("return_indices", "requires_grad")
         given = {key: value for key, value in kwargs.items() if value is not None and key not in ignored}
         args = (given.pop("input"), *args) if "input" in given else args
-        return tracer.apply(op, *map_leaves(lambda x: x, args), **given)  # a torch.Size becomes a tuple
+        args = map_leaves(lambda x: x, args)  # a torch.Size becomes a tuple
+        if "out" not in given:
+            return tracer.apply(op, *args, **given)
+        into = schemas.out_variant(op)
+        names = [argument.name for argument in schemas.arguments_of(into)]  # `out` settles dtype and device
+        return tracer.apply(into, *args, **{key: value for key, value in given.items() if key in names})
 
     return call
 
@@ -166,22 +172,47 @@ def _shape_as_tensor(tracer: Tracer, x: torch.Tensor) -> Any:
     return torch.tensor(x.shape, dtype=torch.int64) if sizes is NotImplemented else sizes
 
 
-@_substitutes(torch.Tensor.fill_diagonal_)
-def _fill_diagonal(tracer: Tracer, x: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
-    if wrap or x.ndim != 2:
-        return NotImplemented
-    x.diagonal().fill_(fill_value)
-    return x
+def _resize(function: Callable[..., Any], tracer: Tracer, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Only the tracer knows how a tensor lies in memory."""
+    before = tracer.traced(x).content
+    result = function(x, *args, **kwargs)
+    is_moved = resizing.moves_elements(before.ref, tracer.traced(x).content.ref)
+    if is_moved and not tracer.history.is_contiguous(before.step):
+        raise tracer.b.refusal("the model resizes a tensor that is not contiguous", resizing.FIX)
+    return result
 
 
-@_substitutes(torch.equal, torch.Tensor.equal)
-def _equal(tracer: Tracer, input: torch.Tensor, other: torch.Tensor) -> bool:
-    return input.ndim == other.ndim and input.shape == other.shape and bool((input == other).all())
+for _function in (torch.Tensor.resize_, torch.Tensor.resize_as_, torch.resize_as_):
+    _SUBSTITUTES[_function] = functools.partial(_resize, _function)
 
 
-@_substitutes(torch.allclose, torch.Tensor.allclose)
-def _all_close(tracer: Tracer, *args: Any, **kwargs: Any) -> bool:
-    return bool(torch.isclose(*args, **kwargs).all())
+def _with_callback(name: str) -> Callable[..., Any]:
+    """These hand Python each element straight from memory, which a traced tensor does not have."""
+
+    def call(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+        tensors = [x for x in leaves_of((args, kwargs)) if torch.is_tensor(x)]
+        values = {id(x): tracer.known_value(x) for x in tensors}
+        if any(value is None for value in values.values()):
+            reason = f"Tensor.{name} calls Python on each element of a tensor that is not a constant"
+            raise tracer.b.refusal(reason, "compute it with tensor ops, such as torch.where")
+
+        def run() -> torch.Tensor:
+            copies = {key: value.clone() for key, value in values.items() if value is not None}
+            (target, *rest), named = map_leaves(lambda x: copies.get(id(x), x), (args, kwargs))
+            return getattr(target, name)(*rest, **named)
+
+        return args[0].copy_(tracer.outside(run))
+
+    return call
+
+
+for _name in ("apply_", "map_", "map2_"):
+    _SUBSTITUTES[getattr(torch.Tensor, _name)] = _with_callback(_name)
+
+
+@_substitutes(torch.Tensor.__dlpack__)
+def _dlpack(tracer: Tracer, x: torch.Tensor, **options: Any) -> Any:
+    raise tracer.b.refusal("the model hands a tensor's memory to another library", "compute with torch there")
 
 
 @_substitutes(torch.unravel_index)

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from lowering.aten import schemas
+from lowering.aten import resizing, schemas
 from lowering.aten.context import Context
 from lowering.aten.control_flow import CONTROL_FLOW
 from lowering.aten.dispatch import ITEMS, Dispatcher, Rules, require_dense
@@ -96,6 +96,8 @@ class Interpreter:
         if self.autocast and isinstance(wanted, torch.Tensor) and has_kernel(target, "AutocastCPU"):
             given = map_leaves(lambda x: self._autocast(x, wanted.dtype), given)
         result = self.dispatcher.call(target, given)
+        if target in resizing.RESIZES and resizing.moves_elements(given["self"], result):
+            require_dense(starts_dense_storage(recorded(node.args[0])))
         if isinstance(wanted, torch.SymInt) and not self.symbols.knows(expression_of(wanted)):
             bound_item(self.b, result, wanted)
         if schemas.written_arguments(target):

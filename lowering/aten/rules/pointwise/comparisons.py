@@ -8,7 +8,8 @@ import torch
 from lowering.aten.promotion import promoting, result_type, widen
 from lowering.aten.registry import Rule, aten, rule
 from lowering.aten.rules.common import absolute, imag, is_finite, is_nan, real
-from lowering.ir import Builder, Tensor
+from lowering.ir import Builder, RuntimeScalar, Tensor
+from shape_inference import all_of, eq
 
 
 def _comparison(direction: str) -> Rule:
@@ -78,6 +79,23 @@ def isclose(b: Builder, x: Tensor, y: Tensor, rtol: float, atol: float, equal_na
     error = absolute(x - y)
     close = b.eq(x, y) | (is_finite(error) & (error <= absolute(y) * rtol + atol))
     return close | (is_nan(x) & is_nan(y)) if equal_nan else close
+
+
+def _everywhere(b: Builder, mask: Tensor) -> RuntimeScalar:
+    holds = b.reduce(mask, "and", range(mask.rank))
+    return RuntimeScalar(bool, lambda b, real: holds)
+
+
+@rule(aten.equal)
+def equal(b: Builder, x: Tensor, y: Tensor) -> RuntimeScalar | bool:
+    if x.rank != y.rank or not b.decide(all_of(*map(eq, x.shape, y.shape))):
+        return False
+    return _everywhere(b, _comparison("EQ")(b, x, y))
+
+
+@rule(aten.allclose)
+def allclose(b: Builder, *args: Any) -> RuntimeScalar:
+    return _everywhere(b, isclose(b, *args))
 
 
 @rule(aten.isin)

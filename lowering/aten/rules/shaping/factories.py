@@ -1,12 +1,15 @@
 """Tensors made from nothing but sizes and numbers."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
 import torch
 
+from lowering.aten.context import Context
 from lowering.aten.promotion import compute_type, dtype_of, float_type, result_type
 from lowering.aten.registry import Rule, aten, rule
 from lowering.aten.rules.common import is_number
@@ -126,6 +129,20 @@ def logspace(b: Builder, start: Any, end: Any, steps: Size, base: float, dtype: 
 def eye(b: Builder, rows: Size, columns: Size | None = None, *, dtype: Dtype) -> Tensor:
     offsets = diagonal_offsets(b, rows, rows if columns is None else columns)
     return b.convert(b.eq(offsets, 0), dtype or torch.get_default_dtype())
+
+
+@rule(aten.fill_diagonal_)
+def fill_diagonal(b: Context, x: Tensor, value: Any, wrap: bool) -> Tensor:
+    """With `wrap`, the diagonal of a tall matrix starts again after one row that it leaves out."""
+    if x.rank > 2:
+        for size in x.shape[1:]:
+            b.same_size(x.shape[0], size)
+    rows = b.iota(x.shape, 0)
+    if wrap:
+        rows = b.elementwise("remainder", rows, x.shape[1] + 1)
+    on_diagonal = functools.reduce(operator.and_, [b.eq(rows, b.iota(x.shape, i)) for i in range(1, x.rank)])
+    b.mutate("self", filled := b.select(on_diagonal, value, x))
+    return filled
 
 
 @rule(aten.tril)
