@@ -1,7 +1,8 @@
 """Sizes as expressions in the user's Dims: arithmetic, proofs, text and solving."""
 
 from shape_inference.conditions import Condition, all_of, any_of, eq, le, lt, ne, negate
-from shape_inference.env import DimRange, Requirement, SizeEnv
+from shape_inference.dims import DimRange
+from shape_inference.env import Requirement, SizeEnv
 from shape_inference.errors import ExportError, FormatError, ShapeError
 from shape_inference.expressions import (
     Shape,

@@ -47,9 +47,9 @@ class Fork:
 
     @functools.cached_property
     def points(self) -> list[dict[str, int]]:
-        """One on each side, with a value for every Dim."""
-        usual = {name: dim.nearest(dim.example or 3) for name, dim in self.region.sizes.dims.items()}
-        return [{**usual, **(side.point(*side.conditions) or {})} for side in self.sides]
+        """One on each side, with a value for every Dim. They only spare proofs, so any would be sound."""
+        usual = {name: dim.usual for name, dim in self.region.sizes.dims.items()}
+        return [usual | (side.point() or {}) for side in self.sides]
 
     def size(self, if_true: Size, if_false: Size, known: Iterable[Size] = ()) -> Size:
         """The simplest size that is each of the two on its side. One of the `known` sizes may be that."""

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -70,6 +70,17 @@ def negate(condition: Condition) -> Condition:
     if condition.relation == "<=":
         return lt(condition.right, condition.left)
     return Comparison("!=" if condition.relation == "==" else "==", condition.left, condition.right)
+
+
+def conjuncts(conditions: Iterable[Condition]) -> list[Condition]:
+    """The same conditions, with each "and" taken apart and no repeats."""
+    found: list[Condition] = []
+    for condition in conditions:
+        if isinstance(condition, Junction) and condition.word == "and":
+            found += conjuncts(condition.parts)
+        else:
+            found.append(condition)
+    return list(dict.fromkeys(found))
 
 
 def comparisons_in(condition: Condition) -> list[Comparison]:

@@ -6,20 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from shape_inference import search
 from shape_inference.conditions import (
     Comparison,
     Condition,
-    all_of,
     condition_names,
     eq,
     holds,
     le,
     map_sizes,
-    sizes_in,
+    negate,
 )
+from shape_inference.dims import DimRange
 from shape_inference.errors import FormatError
 from shape_inference.expressions import (
     SYMBOLIC,
@@ -29,7 +26,6 @@ from shape_inference.expressions import (
     Size,
     canonical,
     evaluate,
-    evaluate_arrays,
     fold,
     maximum,
     minimum,
@@ -38,39 +34,9 @@ from shape_inference.expressions import (
     symbol,
 )
 from shape_inference.grammar import format_condition, format_size, parse_condition, parse_size
-from shape_inference.intervals import Interval, interval
-from shape_inference.proofs import prove
+from shape_inference.intervals import Interval, interval, is_evident
+from shape_inference.problems import Problem
 from shape_inference.shortening import shortened
-
-_MOST_OTHER_DIMS = 8  # in a claim that one fact is to prove: a sum of many counts has a fact for each
-
-
-@dataclass(frozen=True)
-class DimRange:
-    """One symbol. `None` is no bound. Without an example, its value comes from the data."""
-
-    name: str
-    min: int | None
-    max: int | None
-    example: int | None = None
-    limit: Size | None = None  # bound of a value-dependent size, in terms of earlier symbols
-
-    @property
-    def value_dependent(self) -> bool:
-        return self.example is None
-
-    @property
-    def span(self) -> Interval:
-        return -math.inf if self.min is None else self.min, math.inf if self.max is None else self.max
-
-    def nearest(self, value: int) -> int:
-        """`value`, brought within the range."""
-        return int(min(max(value, self.span[0]), self.span[1]))
-
-    def __str__(self) -> str:
-        if self.max is None:
-            return self.name if self.min is None else f"{self.name} >= {self.min}"
-        return ("" if self.min is None else f"{self.min} <= ") + f"{self.name} <= {self.max}"
 
 
 @dataclass(frozen=True)
@@ -152,16 +118,14 @@ class SizeEnv:
         a, b = tuple(a), tuple(b)
         return len(a) == len(b) and all(map(self.equal, a, b))
 
-    def _facts(self) -> list[Condition]:
-        limits = [le(symbol(d.name), d.limit) for d in self.dims.values() if d.limit is not None]
-        return [requirement.condition for requirement in self.requirements] + limits
+    @property
+    def constraints(self) -> list[Condition]:
+        """The conditions of the requirements."""
+        return [requirement.condition for requirement in self.requirements]
 
     def is_evident(self, condition: Condition) -> bool:
         """Whether interval arithmetic alone proves `condition`, which is quick."""
-        if not isinstance(condition, Comparison):
-            return (all if condition.word == "and" else any)(map(self.is_evident, condition.parts))
-        low, high = interval(condition.slack, self._ranges)
-        return {"<=": low >= 0, "==": low == high == 0, "!=": low > 0 or high < 0}[condition.relation]
+        return is_evident(condition, self._ranges)
 
     def _prove(self, condition: Condition) -> bool:
         if self.is_evident(condition):
@@ -173,47 +137,16 @@ class SizeEnv:
             return holds(condition, {})
         if self.holds_for_example(condition) is False:
             return False
-        related = [fact for fact in self._facts() if not names.isdisjoint(condition_names(fact))]
-        close = (fact for fact in related if len(names - condition_names(fact)) <= _MOST_OTHER_DIMS)
-        if any(self._follows(condition, fact) for fact in close):
-            return True
-        facts = [fact for fact in related if condition_names(fact) <= names]
-        if (grid := search.every_point(names, self._ranges, sizes_in(all_of(condition, *facts)))) is not None:
-            return search.counterexample(condition, grid, facts) is None
-        if search.counterexample(condition, search.some_points(names, self._ranges)):
-            return False
-        return prove(condition, self._ranges)
-
-    def _follows(self, condition: Condition, fact: Condition) -> bool:
-        if not (isinstance(condition, Comparison) and isinstance(fact, Comparison)):
-            return condition == fact
-        if condition.relation == "<=" and fact.relation != "!=":
-            return interval(canonical(condition.slack - fact.slack), self._ranges)[0] >= 0
-        return condition.relation == fact.relation and fact.slack in (condition.slack, -condition.slack)
-
-    def counterexample(self, condition: Condition) -> dict[str, int] | None:
-        """Valid Dim values that break `condition`, if a search finds any."""
-        return search.counterexample(condition, self.points(condition_names(condition)), self._facts())
-
-    def points(self, names: Iterable[str]) -> search.Grid:
-        """Every combination of these Dims' values, or a spread of them where there are too many."""
-        return search.every_point(names, self._ranges) or search.some_points(names, self._ranges)
+        problem = Problem.about(names, self.dims, self.constraints)
+        return problem.given(negate(condition)).solve().is_impossible
 
     def upper_bound(self, size: Size) -> int | None:
-        """A value that `size` never exceeds, tight where that can be shown; None if unbounded."""
+        """A value that `size` never exceeds, tight where that can be shown; None if none is known."""
         size = canonical(size)
         low, high = interval(size, self._ranges)
         if low == high:
             return high
-        names = names_in(size)
-        grid = self.points(names)
-        values = evaluate_arrays(size, grid)
-        for fact in self._facts():
-            if condition_names(fact) <= names:
-                values = np.where(holds(fact, grid, evaluate_arrays), values, values.min())
-        if self.proves(le(size, seen := int(values.max()))):
-            return seen
-        return high if math.isfinite(high) else None
+        return Problem.about(names_in(size), self.dims, self.constraints).upper_bound(size)
 
     def lower_bound(self, size: Size) -> int | None:
         bound = self.upper_bound(-size)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import sympy
 
+from shape_inference.conditions import Comparison, Condition
 from shape_inference.expressions import Algebra, FloorDiv, Max, Min, Size, fold
 
 # Each end is an int or an infinite float.
@@ -33,7 +34,7 @@ def _divide(a: Interval, b: Interval) -> Interval:
     return min(corners), max(corners)
 
 
-_INTERVALS: Algebra = {
+INTERVALS: Algebra = {
     sympy.Add: lambda a, b: (a[0] + b[0], a[1] + b[1]),
     sympy.Mul: _multiply,
     FloorDiv: _divide,
@@ -43,4 +44,13 @@ _INTERVALS: Algebra = {
 
 
 def interval(size: Size, ranges: Ranges) -> Interval:
-    return fold(size, lambda s: (s, s) if isinstance(s, int) else ranges[s.name], _INTERVALS)
+    return fold(size, lambda s: (s, s) if isinstance(s, int) else ranges[s.name], INTERVALS)
+
+
+def is_evident(condition: Condition, ranges: Ranges) -> bool:
+    """Whether interval arithmetic alone proves `condition`."""
+    if not isinstance(condition, Comparison):
+        combine = all if condition.word == "and" else any
+        return combine(is_evident(part, ranges) for part in condition.parts)
+    low, high = interval(condition.slack, ranges)
+    return {"<=": low >= 0, "==": low == high == 0, "!=": low > 0 or high < 0}[condition.relation]

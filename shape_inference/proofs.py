@@ -10,24 +10,25 @@ from shape_inference.expressions import FloorDiv, Max, Min, Size, canonical, nam
 from shape_inference.intervals import Ranges, interval
 from shape_inference.shortening import length_of
 
-_STEPS = 150  # a proof that needs more cases is given up
 _LARGEST_SPLIT = 32
-_LONGEST = 400  # nodes of a size; with more, a proof takes seconds and hardly ever ends
+_NODES_PER_STEP = 3  # for a longer size, a proof is slow and hardly ever ends
 
 
-def prove(condition: Condition, ranges: Ranges) -> bool:
+def prove(condition: Condition, ranges: Ranges, steps: int) -> bool:
+    """A proof that needs more than `steps` cases is given up."""
     if not isinstance(condition, Comparison):
-        return (all if condition.word == "and" else any)(prove(part, ranges) for part in condition.parts)
+        combine = all if condition.word == "and" else any
+        return combine(prove(part, ranges, steps) for part in condition.parts)
+
+    def nonnegative(size: Size) -> bool:
+        return length_of(size) <= _NODES_PER_STEP * steps and _Proof(steps).nonnegative(size, ranges)
+
     slack = condition.slack
     if condition.relation == "<=":
-        return _nonnegative(slack, ranges)
+        return nonnegative(slack)
     if condition.relation == "==":
-        return _nonnegative(slack, ranges) and _nonnegative(-slack, ranges)
-    return _nonnegative(slack - 1, ranges) or _nonnegative(-slack - 1, ranges)
-
-
-def _nonnegative(size: Size, ranges: Ranges) -> bool:
-    return length_of(size) <= _LONGEST and _Proof().nonnegative(size, ranges)
+        return nonnegative(slack) and nonnegative(-slack)
+    return nonnegative(slack - 1) or nonnegative(-slack - 1)
 
 
 def _innermost(size: sympy.Expr) -> sympy.Expr | None:
@@ -55,14 +56,15 @@ def _times_divisor(size: sympy.Expr, weight: Size, quotient: sympy.Expr) -> Size
 
 
 class _Proof:
-    def __init__(self) -> None:
+    def __init__(self, most_steps: int) -> None:
+        self.most_steps = most_steps
         self.steps = 0
 
     def nonnegative(self, size: Size, ranges: Ranges) -> bool:
         size = canonical(size)
         low, high = interval(size, ranges)
         self.steps += 1
-        if low >= 0 or high < 0 or isinstance(size, int) or self.steps > _STEPS:
+        if low >= 0 or high < 0 or isinstance(size, int) or self.steps > self.most_steps:
             return low >= 0
         flag = _flag_in(size, ranges)
         if flag is not None and all(self.nonnegative(_replace(size, flag, n), ranges) for n in (0, 1)):

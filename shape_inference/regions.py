@@ -1,86 +1,50 @@
-"""Parts of the Dims' ranges, such as the sizes that take one path through a model."""
+"""Parts of the Dims' ranges, such as the sizes that take one path through a model.
 
-import dataclasses
-import functools
-import math
-from collections.abc import Iterable, Sequence
+The solver may fail to decide a question. Each method says what it gives then, and none takes that for "no".
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import sympy
 
-from shape_inference import search
 from shape_inference.conditions import (
-    Comparison,
     Condition,
     Junction,
     all_of,
-    comparisons_in,
+    any_of,
     condition_names,
+    conjuncts,
     eq,
     holds,
-    map_sizes,
+    le,
+    lt,
     negate,
-    sizes_in,
 )
+from shape_inference.dims import LONGEST_AXIS, DimRange
 from shape_inference.env import SizeEnv
-from shape_inference.expressions import (
-    Size,
-    canonical,
-    evaluate,
-    evaluate_arrays,
-    names_in,
-    substitute,
-    symbol,
-)
+from shape_inference.expressions import Size, canonical, evaluate, names_in, symbol
+from shape_inference.grids import Point
+from shape_inference.problems import Problem
 
-_QUICK_POINTS = 1 << 12
-_MOST_POINTS = 1 << 21
+_LARGEST_INTEGER = 2**63 - 1  # that a tensor holds
 
 
-def conjuncts(conditions: Iterable[Condition]) -> list[Condition]:
-    found: list[Condition] = []
-    for condition in conditions:
-        is_and = isinstance(condition, Junction) and condition.word == "and"
-        found += conjuncts(condition.parts) if is_and else [condition]  # type: ignore[union-attr]
-    return list(dict.fromkeys(found))
+@dataclass(frozen=True)
+class Cases:
+    """A point for each combination of outcomes that some tests have."""
 
-
-def where_true(condition: Condition, name: str, values: np.ndarray) -> np.ndarray:
-    """Those `values` of its only Dim at which `condition` holds."""
-    return values[np.broadcast_to(holds(condition, {name: values}, evaluate_arrays), values.shape)]
-
-
-def _linked(conditions: Sequence[Condition], names: frozenset[str]) -> list[Condition]:
-    """The conditions that bear on these Dims, directly or through other Dims."""
-    while True:
-        found = [each for each in conditions if not names.isdisjoint(condition_names(each))]
-        wider = names.union(*map(condition_names, found))
-        if wider == names:
-            return found
-        names = wider
-
-
-@dataclasses.dataclass(frozen=True)
-class Sample:
-    """Points of a region: those of `grid` where `inside` is true."""
-
-    grid: search.Grid
-    inside: np.ndarray
-    is_complete: bool  # whether every other point behaves as one of these does
-
-    def of(self, values: np.ndarray) -> np.ndarray:
-        """`values`, which were computed on the grid, at these points."""
-        return np.broadcast_to(values, self.inside.shape)[self.inside]
-
-    def point(self, index: int = 0) -> dict[str, int]:
-        return {name: int(self.of(axis)[index]) for name, axis in self.grid.items()}
+    points: list[Point]
+    is_complete: bool  # whether it is proved that there is no other combination
 
 
 class Region:
     """The valid sizes at which all of `conditions` hold."""
 
     def __init__(self, sizes: SizeEnv, conditions: Iterable[Condition] = ()) -> None:
-        self.sizes, self.conditions = sizes, conjuncts(conditions)
+        self.sizes = sizes
+        self.conditions = conjuncts(conditions)
         self._proved: dict[Condition, bool] = {}
 
     def given(self, *conditions: Condition) -> "Region":
@@ -95,128 +59,153 @@ class Region:
     def _prove(self, condition: Condition) -> bool:
         if isinstance(condition, Junction) and condition.word == "and":
             return all(map(self.proves, condition.parts))
-        names = condition_names(condition)
-        if not names:
+        if not condition_names(condition):
             return holds(condition, {})
         if condition in self.conditions or self.sizes.is_evident(condition):
             return True
-        quick = self.sample(negate(condition), most=_QUICK_POINTS)
-        if quick.inside.any():  # but the sample knows nothing of the limits of counts
-            return self.sizes.depends_on_values(names) and self.sizes.proves(condition)
-        if quick.is_complete:
-            return True
-        thorough = self.sample(negate(condition))
-        if thorough.inside.any() or thorough.is_complete:
-            return not thorough.inside.any()
-        return self.sizes.proves(condition) or self._proves_by_algebra(condition)
+        return not self.is_possible(negate(condition))
 
-    def _proves_by_algebra(self, condition: Condition) -> bool:
-        if isinstance(condition, Junction):
-            return self.given(*map(negate, condition.parts[1:])).proves(condition.parts[0])
-        facts = _linked(self.conditions, condition_names(condition))
-        sizes, equal = self.sizes.copy(), dict[str, Size]()
-        for fact in facts:
-            fact = map_sizes(fact, functools.partial(substitute, values=equal))
-            if solution := _solved(fact):
-                equal = {**{name: substitute(size, solution) for name, size in equal.items()}, **solution}
-            elif len(names := condition_names(fact)) == 1:
-                _narrow(sizes, min(names), fact)
-            sizes.require(fact)
-        return bool(facts) and sizes.proves(map_sizes(condition, lambda size: substitute(size, equal)))
+    def is_possible(self, *conditions: Condition) -> bool:
+        """Whether `conditions` may hold together in the region. False is a proof that they never do."""
+        problems = self._problems(conditions or self._facts(), conditions)
+        return not any(problem.solve().is_impossible for problem in problems)
 
-    def point(self, *conditions: Condition) -> dict[str, int] | None:
-        """Values for the Dims that bear on `conditions`, at which those hold too, if a search finds any."""
-        for most in (_QUICK_POINTS, _MOST_POINTS):
-            sample = self.sample(*conditions, most=most)
-            if sample.inside.any():
-                return sample.point()
-            if sample.is_complete:
-                break
+    def point(self, *conditions: Condition) -> Point | None:
+        """A point of the region at which `conditions` hold too. None does not prove that there is none.
+
+        It has a value for each Dim that they or the region constrain.
+        """
+        point: Point = {}
+        for problem in self._problems([*conditions, *self._facts()], conditions):
+            if (part := problem.solve().point) is None:
+                return None
+            point |= part
+        return point
+
+    def smallest_point(self, *conditions: Condition) -> Point | None:
+        """Like `point`, with a value for every Dim that is as small as the others allow."""
+        return self.nearest_point(dict.fromkeys(self.sizes.dims, 0), *conditions)
+
+    def nearest_point(self, target: Mapping[str, int], *conditions: Condition) -> Point | None:
+        """Like `point`, with a value for each Dim of `target` that is as near to that as the others allow."""
+        point: Point = {}
+        for problem in self._problems([*conditions, *self._facts(), *map(symbol, target)], conditions):
+            if (part := _nearest(problem, target)) is None:
+                return None
+            point |= part
+        return {name: point[name] for name in self.sizes.dims if name in point}
+
+    def values(self, size: Size, most: int) -> list[int] | None:
+        """Every value that `size` takes, in order. None if they are more than `most`, or are not known."""
+        problem = self._problem(names_in(size))
+        complete = problem.every_point([size])
+        grid = complete or problem.small_points([size])
+        found = np.unique(grid.values(size)).tolist() if grid else []
+        while len(found) <= most:
+            if complete:
+                return found
+            answer = problem.given(*_none_of(size, found)).solve()
+            if answer.point is None:
+                return found if answer.is_impossible else None
+            found = sorted([*found, evaluate(size, answer.point)])
         return None
 
-    def values(self, size: Size) -> list[int]:
-        """Those that `size` takes, in order; only some of them where the region is too large to try."""
-        sample = self.sample(sizes=[size])
-        return np.unique(sample.of(evaluate_arrays(size, sample.grid))).tolist()
+    def bounds(self, size: Size) -> tuple[int | None, int | None]:
+        """Two values that `size` stays between, which it takes unless the solver gives up."""
+        problem = self._problem(names_in(size))
+        negated = problem.upper_bound(canonical(-size))
+        return None if negated is None else -negated, problem.upper_bound(size)
 
-    def sample(
-        self,
-        *conditions: Condition,
-        sizes: Sequence[Size] = (),
-        tests: Sequence[Condition] = (),
-        most: int = _MOST_POINTS,
-    ) -> Sample:
-        """Points at which `conditions` hold too, that show each value of `sizes` and outcome of `tests`."""
-        names = names_in(*sizes).union(*map(condition_names, (*conditions, *tests)))
-        known = conjuncts([*self.conditions, *(each.condition for each in self.sizes.requirements)])
-        facts = [*_linked(known, names), *conjuncts(conditions)]
-        atoms = [atom for each in (*facts, *tests) for atom in comparisons_in(each)]
-        names = names.union(*map(condition_names, atoms))
-        joint = names_in(*sizes).union(*(n for n in map(condition_names, atoms) if len(n) > 1))
-        axes, is_complete = {}, True
-        for name in sorted(names):
-            dim = self.sizes.dims[name]
-            own = [atom for atom in atoms if name in condition_names(atom)]
-            values = search.line(dim.span, _landmarks(own, dim.example), most)
-            if name in joint and dim.max is None:  # their products must not overflow
-                values = values[np.abs(values) <= max(1 << 20, dim.example or 0)]
-            is_complete &= len(values) == dim.span[1] - dim.span[0] + 1
-            for fact in (fact for fact in facts if condition_names(fact) == {name}):
-                values = where_true(fact, name, values)
-            if name not in joint:  # one value stands for all that pass the same tests
-                values = values[first_of_each_kind(own, {name: values}, values.shape)]
-            elif len(names) > 1 and len(values) > 32:
-                values = search.distinguishable(name, values, [*sizes, *sizes_in(all_of(*own))])
-            axes[name] = values
-        if not all(map(len, axes.values())):
-            axes = {name: values[:0] for name, values in axes.items()}
-        elif math.prod(map(len, axes.values())) > most:
-            axes, is_complete = search.thinned(axes, most), False
-        grid = search.cross(axes) if len(axes) <= 32 else search.scattered(axes)
-        inside = np.ones(np.broadcast_shapes(*(axis.shape for axis in grid.values())), bool)
-        for fact in (fact for fact in facts if len(condition_names(fact)) != 1):
-            inside = inside & holds(fact, grid, evaluate_arrays)
-        return Sample(grid, inside, is_complete and len(axes) <= 32)
+    def cases(self, tests: Sequence[Condition]) -> Cases:
+        """Small points that show each way in which `tests` can come out together."""
+        parts = []
+        for problem in self._problems(tests):
+            names = problem.ranges.keys()
+            parts.append(_cases(problem, [test for test in tests if condition_names(test) <= names]))
+        combinations = itertools.product(*(part.points for part in parts))
+        points = [{name: n for part in each for name, n in part.items()} for each in combinations]
+        return Cases(points, all(part.is_complete for part in parts))
+
+    def _facts(self) -> list[Condition]:
+        return [*self.sizes.constraints, *self.conditions]
+
+    def _problem(self, names: Iterable[str], conditions: Sequence[Condition] = ()) -> Problem:
+        problem = Problem.about(names, self.sizes.dims, conjuncts([*self._facts(), *conditions]))
+        return Problem(tuple(map(_representable, problem.dims)), problem.conditions)
+
+    def _problems(
+        self, subjects: Sequence[Condition | Size], conditions: Sequence[Condition] = ()
+    ) -> list[Problem]:
+        """Independent problems, such that each of `subjects` has all its Dims in one of them."""
+        groups: list[frozenset[str]] = []
+        for subject in subjects:
+            names = condition_names(subject) if isinstance(subject, Condition) else names_in(subject)
+            if not any(names <= group for group in groups):
+                names = frozenset(dim.name for dim in self._problem(names, conditions).dims)
+                joined = names.union(*(group for group in groups if not group.isdisjoint(names)))
+                groups = [group for group in groups if group.isdisjoint(names)] + [joined]
+        return [self._problem(group, conditions) for group in groups]
 
 
-def first_of_each_kind(tests: Sequence[Condition], grid: search.Grid, shape: Sequence[int]) -> np.ndarray:
-    """The flat position of the first point with each combination of outcomes."""
-    kinds = np.zeros(shape, np.int64)
-    for count, test in enumerate(dict.fromkeys(tests), 1):
-        kinds = 2 * kinds + holds(test, grid, evaluate_arrays)
-        if count % 32 == 0:
-            kinds = np.unique(kinds, return_inverse=True)[1].reshape(shape)
-    return np.sort(np.unique(kinds, return_index=True)[1])
+def _representable(dim: DimRange) -> DimRange:
+    """A range without an end still has the one that its integer type sets, so a loop that halves it ends."""
+    if dim.min is not None and dim.max is not None:
+        return dim
+    largest = _LARGEST_INTEGER if dim.value_dependent else max(LONGEST_AXIS, dim.usual)
+    low = -largest - 1 if dim.min is None else dim.min
+    return DimRange(dim.name, low, largest if dim.max is None else dim.max, dim.example, dim.limit)
 
 
-def _landmarks(atoms: Iterable[Comparison], example: int | None) -> set[int]:
-    """Values near which the outcome of a comparison may change."""
-    sizes = [sympy.S(size) for atom in atoms for size in sizes_in(atom)]
-    numbers = {abs(int(number)) for size in sizes for number in size.atoms(sympy.Integer)} | {1}
-    return {a * b for a in numbers for b in numbers if a * b < 2**31} | {example or 0}
+def _none_of(size: Size, values: Sequence[int]) -> list[Condition]:
+    """Conditions that `size` is outside each run of consecutive `values`, which are in order."""
+    known = set(values)
+    starts = [value for value in values if value - 1 not in known]
+    ends = [value for value in values if value + 1 not in known]
+    return [any_of(lt(size, start), lt(end, size)) for start, end in zip(starts, ends, strict=True)]
 
 
-def _solved(fact: Condition) -> dict[str, Size] | None:
-    if isinstance(fact, Comparison) and fact.relation == "==":
-        for name in sorted(condition_names(fact)):
-            for value in (canonical(symbol(name) + sign * fact.slack) for sign in (1, -1)):
-                if name not in names_in(value):
-                    return {name: value}
-    return None
+def _cases(problem: Problem, tests: Sequence[Condition]) -> Cases:
+    if grid := problem.every_point(tests):
+        return Cases(grid.cases(tests), is_complete=True)
+    grid = problem.small_points(tests)
+    points = grid.cases(tests) if grid else []
+    while True:
+        seen = (all_of(*outcomes_at(point, tests)) for point in points)
+        others = problem.given(*map(negate, seen))
+        if (point := _nearest(others, dict.fromkeys(problem.ranges, 0))) is None:
+            return Cases(points, others.solve().is_impossible)
+        points.append(point)
 
 
-def _narrow(sizes: SizeEnv, name: str, fact: Condition) -> None:
-    dim = sizes.dims[name]
-    values = search.line(dim.span, _landmarks(comparisons_in(fact), dim.example), _QUICK_POINTS)
-    valid = where_true(fact, name, values).tolist()
-    if not valid:
-        return
-    for end, beyond, value in (("min", "max", valid[0] - 1), ("max", "min", valid[-1] + 1)):
-        dim = sizes.dims[name]
-        outside = dataclasses.replace(dim, example=None, limit=None, **{beyond: value})
-        if outside.span[0] <= outside.span[1] and SizeEnv([outside]).proves(negate(fact)):
-            bound = valid[0] if end == "min" else valid[-1]
-            sizes.declare(dataclasses.replace(dim, example=None, **{end: bound}))
+def outcomes_at(point: Mapping[str, int], tests: Sequence[Condition]) -> list[Condition]:
+    """Each of `tests` or its negation, whichever holds at `point`."""
+    return [test if holds(test, point) else negate(test) for test in tests]
+
+
+def _nearest(problem: Problem, target: Mapping[str, int]) -> Point | None:
+    """Bring all the Dims as near to `target` as they can be together, and then each in turn."""
+    if (point := problem.solve().point) is None:
+        return None
+    goal = {dim.name: dim.nearest(target[dim.name]) for dim in problem.dims if dim.name in target}
+    for names in (list(goal), *([name] for name in goal)):
+        reached = max((abs(point[name] - goal[name]) for name in names), default=0)
+        too_near = -1
+        while too_near + 1 < reached:
+            radius = min(4 * (too_near + 1), (too_near + reached) // 2)
+            nearer = problem.given(*_within(radius, goal, names)).solve().point
+            if nearer is None:
+                too_near = radius
+            else:
+                point = nearer
+                reached = max(abs(point[name] - goal[name]) for name in names)
+        problem = problem.given(*_within(reached, goal, names))
+    return point
+
+
+def _within(radius: int, goal: Mapping[str, int], names: Sequence[str]) -> list[Condition]:
+    lows = [le(goal[name] - radius, symbol(name)) for name in names]
+    highs = [le(symbol(name), goal[name] + radius) for name in names]
+    return [*lows, *highs]
 
 
 class Specialised(SizeEnv):

@@ -7,13 +7,24 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shape_inference.conditions import Comparison, Condition, Junction, condition_names, le
-from shape_inference.env import DimRange, Requirement, SizeEnv
-from shape_inference.expressions import Size, canonical, names_in, substitute, symbol
-from shape_inference.regions import where_true
+from shape_inference.conditions import (
+    Comparison,
+    Condition,
+    Junction,
+    all_of,
+    condition_names,
+    eq,
+    le,
+    negate,
+)
+from shape_inference.dims import DimRange
+from shape_inference.env import Requirement, SizeEnv
+from shape_inference.expressions import Size, canonical, mod, names_in, substitute, symbol
+from shape_inference.grids import where_true
+from shape_inference.regions import Region
 from shape_inference.solving import linear_form
 
-_MOST_VALUES = 1 << 17  # of one Dim that are tried
+_MOST_VALUES = 1 << 17  # of one Dim, from which its valid ones are guessed before that is proved
 
 
 @dataclass
@@ -52,17 +63,24 @@ class Settlement:
         return False
 
     def _restrict(self, dim: DimRange, requirement: Requirement) -> bool:
+        """Replace a requirement on one Dim by a value, a step or a narrower range, if that is the same."""
         low = dim.min or 0
+        size = symbol(dim.name)
         tried = np.arange(low, min(dim.span[1], max(low, dim.example or 0) + _MOST_VALUES) + 1)
         valid = where_true(requirement.condition, dim.name, tried)
         steps, named = set(np.diff(valid).tolist()), dim.name not in self.unnamed
-        if len(valid) == 1:
+        if len(valid) == 1 and _are_equivalent(dim, requirement.condition, eq(size, int(valid[0]))):
             self._replace(dim.name, int(valid[0]), requirement)
             return True
         if len(steps) != 1 or (steps != {1} and not named):
             return False
         first, step = int(valid[0]), min(steps)
         last = dim.max if valid[-1] + step > tried[-1] else int(valid[-1])
+        guess = [le(first, size), eq(mod(size - first, step), 0)]
+        if last is not None:
+            guess.append(le(size, last))
+        if not _are_equivalent(dim, requirement.condition, all_of(*guess)):
+            return False
         if step > 1:
             rest, example = first % step, dim.example and dim.example // step
             high = None if last is None else (last - rest) // step
@@ -70,12 +88,9 @@ class Settlement:
             root = self.sizes.declare(DimRange(name, first // step, high, example))
             self._replace(dim.name, step * root + rest, requirement)
             return True
-        narrowed = SizeEnv([dataclasses.replace(dim, min=first, max=last)])
-        if not narrowed.proves(requirement.condition):
-            return False
         if named and (dim.max or last) != last:  # a bound that the user left out may be filled in
             self.refusals.append(requirement)
-        self._rebuild(requirement, narrowed.dims[dim.name])
+        self._rebuild(requirement, dataclasses.replace(dim, min=first, max=last))
         return True
 
     def _rebuild(self, without: Requirement, *changed: DimRange) -> None:
@@ -94,3 +109,8 @@ class Settlement:
         self.replaced[name], self.causes[name] = value, cause
         if name not in self.unnamed:
             self.refusals.append(cause)
+
+
+def _are_equivalent(dim: DimRange, a: Condition, b: Condition) -> bool:
+    region = Region(SizeEnv([dataclasses.replace(dim, min=dim.min or 0, limit=None)]))
+    return not region.is_possible(a, negate(b)) and not region.is_possible(b, negate(a))

@@ -1,9 +1,11 @@
 """Finding the Dims' values from input shapes, and checking the shapes against the declaration."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shape_inference.conditions import condition_names, holds
+from shape_inference.dims import LONGEST_AXIS
 from shape_inference.env import Requirement, SizeEnv
 from shape_inference.errors import FormatError, ShapeError
 from shape_inference.expressions import Shape, Size, evaluate, names_in, substitute, symbol
@@ -66,6 +68,9 @@ class ShapeSolver:
             low, high = self.sizes.dims[name].span
             if remainder or not low <= values[name] <= high:
                 raise ShapeError(self.axis_message(source.input, source.axis, size))
+            if high == math.inf and values[name] > LONGEST_AXIS:
+                where = f"{self.names[source.input]}: axis {source.axis}"
+                raise ShapeError(f"{where} is {size}, but no axis can be longer than {LONGEST_AXIS}")
         for index, (declared, shape) in enumerate(zip(self.shapes, actual, strict=True)):
             for axis, (wanted, size) in enumerate(zip(declared, shape, strict=True)):
                 if evaluate(wanted, values) != size:

@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-import numpy as np
-
 from hlo_export.capture.tracing.path import Need
 from hlo_export.interface.coverage import Limit, format_dims, warn_about_sizes
 from hlo_export.interface.signature import Signature
@@ -15,6 +13,7 @@ from shape_inference.regions import Region
 
 Point = Mapping[str, int]
 _MOST_LISTED = 3
+_UNDECIDED = "the solver could not tell whether any declared size breaks this, so each call checks it"
 
 
 def nearest_point(region: Region, *conditions: Condition) -> dict[str, int] | None:
@@ -26,27 +25,26 @@ def nearest_point(region: Region, *conditions: Condition) -> dict[str, int] | No
     for name in sorted(examples, key=names.__contains__):
         if region.point(kept := eq(symbol(name), examples[name])) is not None:
             region = region.given(kept)
-    sample = region.sample(sizes=list(map(symbol, examples)))
-    if not sample.inside.any() or not examples:
-        return {**examples, **(region.point(*conditions) or {})}
-    distances = np.sum([abs(sample.of(sample.grid[name]) - n) for name, n in examples.items()], axis=0)
-    return sample.point(int(distances.argmin()))
+    return region.nearest_point(examples)
 
 
 def unserved(
     needs: Sequence[Need], dims: Collection[DimRange], is_expected: Callable[[Need, Point], bool]
-) -> list[tuple[Need, Point]]:
-    """The needs that rule out declared sizes which the others do not, each with such a size."""
+) -> list[tuple[Need, Point | None]]:
+    """The needs that rule out declared sizes which the others do not, each with such a size.
+
+    A need has None for that size if the solver can neither find one nor prove that there is none.
+    """
     sizes, kept = SizeEnv(dims), list(needs)
     for need in needs:
         others = Region(sizes, [each.condition for each in kept if each is not need])
-        if others.point(negate(need.condition)) is None:
+        if others.proves(need.condition):
             kept.remove(need)
-    found: list[tuple[Need, Point]] = []
+    found: list[tuple[Need, Point | None]] = []
     for need in kept:
         others = Region(sizes, [each.condition for each in kept if each is not need])
         point = nearest_point(others, negate(need.condition))
-        if point is not None and not is_expected(need, point):
+        if not is_expected(need, point or sizes.examples):
             found.append((need, point))
     return found
 
@@ -56,20 +54,23 @@ def _plainly(condition: Condition, sizes: SizeEnv) -> Condition:
     names = condition_names(condition)
     if not isinstance(condition, Junction) or len(names) != 1 or not names <= sizes.dims.keys():
         return condition
-    region, dim = Region(SizeEnv(sizes.dims.values())), symbol(min(names))
-    failing = region.given(negate(condition)).values(dim)
-    others = all_of(*(ne(dim, value) for value in failing[:_MOST_LISTED]))
-    return others if failing and region.given(others).proves(condition) else condition
+    dim = symbol(min(names))
+    failing = Region(SizeEnv(sizes.dims.values()), [negate(condition)]).values(dim, _MOST_LISTED)
+    return all_of(*(ne(dim, value) for value in failing)) if failing else condition
 
 
 def limit_of(need: Need, point: Point | None, module: Module) -> Limit:
     """`module` has the Dims as they were declared."""
     limit = Limit(format_condition(_plainly(need.condition, module.sizes)), need.origin, need.reason)
+    if point is None and condition_names(need.condition) <= module.sizes.examples.keys():
+        return dataclasses.replace(limit, reason="\n".join(filter(None, [_UNDECIDED, need.reason])))
     if point is None:
         return limit
     return dataclasses.replace(limit, fails_at=dict(point), shapes=Signature.of(module).shapes_at(point))
 
 
-def warn_of_trust(need: Need, point: Point) -> None:
-    opening = f"the export may be wrong unless {format_condition(need.condition)}, as at {format_dims(point)}"
+def warn_of_trust(need: Need, point: Point | None) -> None:
+    opening = f"the export may be wrong unless {format_condition(need.condition)}"
+    if point is not None:
+        opening += f", as at {format_dims(point)}"
     warn_about_sizes([opening, *need.location.excerpt(), *need.reason.splitlines()])

@@ -20,10 +20,10 @@ from shape_inference import (
     format_condition,
     format_size,
     names_in,
-    negate,
     substitute,
 )  # fmt: skip
 from shape_inference.conditions import map_sizes
+from shape_inference.regions import Region
 from shape_inference.settlement import Settlement
 from shape_inference.solving import find_sources, linear_form
 
@@ -110,7 +110,8 @@ def _with_examples(sizes: SizeEnv, shapes: Sequence[Shape]) -> SizeEnv:
             )
     needs = all_of(*(requirement.condition for requirement in sizes.requirements))
     if not SizeEnv(dims.values()).holds_for_example(needs):
-        if not (point := SizeEnv(dims.values()).counterexample(negate(needs))):
+        examples = SizeEnv(dims.values()).examples
+        if not (point := Region(SizeEnv(dims.values())).nearest_point(examples, needs)):
             raise ExportError(f"no sizes were found that satisfy {format_condition(needs)}")
         dims |= {name: dataclasses.replace(dims[name], example=value) for name, value in point.items()}
     return SizeEnv(dims.values(), sizes.requirements)

@@ -21,6 +21,7 @@ from lowering.aten.refs import leaves_of
 from lowering.ir import Location
 from shape_inference import DimRange, Shape, Size, SizeEnv, any_of, eq, le, names_in
 from shape_inference.conditions import condition_names
+from shape_inference.regions import Region
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +127,5 @@ def _is_about_layout(claim: Any, axes: set[sympy.Basic], symbols: Symbols) -> bo
         return False
     sizes = {size for size in sizes if names_in(size) and names_in(size) <= condition_names(condition)}
     ones, empty = [eq(size, 1) for size in sizes], [le(size, 0) for size in sizes]
-    find = symbols.sizes.counterexample
-    fails_at_one = find(any_of(condition, *empty)) is not None
-    return fails_at_one and find(any_of(condition, *ones, *empty)) is None
+    region = Region(symbols.sizes)
+    return region.proves(any_of(condition, *ones, *empty)) and not region.proves(any_of(condition, *empty))

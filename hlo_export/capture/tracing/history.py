@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import sympy
 import torch
 
@@ -21,9 +20,8 @@ from lowering.aten import schemas
 from lowering.aten.internals import OpOverload, outside_modes, storage_id
 from lowering.aten.refs import leaves_of, map_leaves
 from lowering.ir import RuntimeScalar, Tensor
-from shape_inference import Condition, Shape, Size, all_of, any_of, eq, evaluate, le, negate, product
-from shape_inference.conditions import holds
-from shape_inference.regions import first_of_each_kind
+from shape_inference import Condition, Shape, Size, all_of, any_of, eq, evaluate, le, product
+from shape_inference.regions import outcomes_at
 
 _serials = itertools.count()
 _DENSE_FORMATS = (None, torch.contiguous_format, torch.preserve_format)
@@ -149,7 +147,7 @@ class History:
         numbers = leaves_of([(each.shape, each.arguments) for each in steps])
         for size in dict.fromkeys(x for x in numbers if isinstance(x, sympy.Expr)):
             self._b.static(size, "")
-        point = {**self._b.usual_point(), **(self._b.reach.point(*self._b.reach.conditions) or {})}
+        point = {**self._b.usual_point(), **(self._b.reach.point() or {})}
         return self._replayed(steps, point)[step]
 
     def _decide(
@@ -164,15 +162,17 @@ class History:
             whole = step.sources[0].shape
             if len(whole) == len(step.shape) and sorted(map(str, whole)) != sorted(map(str, step.shape)):
                 tests += [eq(a, b) for a, b in zip(whole, step.shape, strict=True) if a != b]
-        sample = self._b.reach.sample(tests=tests)
-        grid = {name: sample.of(axis) for name, axis in sample.grid.items()}
+        cases = self._b.reach.cases(tests)
         outcomes: dict[bool, list[list[Condition]]] = {True: [], False: []}
-        for index in first_of_each_kind(tests, grid, (int(np.sum(sample.inside)),)):
-            point = {**self._b.usual_point(), **{name: int(values[index]) for name, values in grid.items()}}
+        for case in cases.points:
+            point = self._b.usual_point() | case
             fakes = self._replayed(steps, point)
             with self._fakes.active():
                 answer = ask(*(fakes[step] for step in asked), **({"point": point} if wants_point else {}))
-            outcomes[bool(answer)].append([test if holds(test, point) else negate(test) for test in tests])
+            outcomes[bool(answer)].append(outcomes_at(point, tests))
+        if not cases.is_complete:
+            known = any_of(*(all_of(*case) for case in (*outcomes[True], *outcomes[False])))
+            self._b.limit(known, "how a tensor lies in memory is known only there; narrow the Dims' ranges")
         return self._b.decide(_separating(outcomes[True], outcomes[False]))
 
     def _replayed(self, steps: Sequence[Step], point: dict[str, int]) -> dict[Step, torch.Tensor]:

@@ -26,6 +26,7 @@ from shape_inference import (
     all_of,
     any_of,
     eq,
+    evaluate,
     format_condition,
     format_size,
     le,
@@ -33,8 +34,8 @@ from shape_inference import (
     ne,
     negate,
 )
-from shape_inference.conditions import condition_names, holds
-from shape_inference.regions import Region, conjuncts
+from shape_inference.conditions import condition_names, conjuncts, holds
+from shape_inference.regions import Region
 from shape_inference.solving import linear_form
 
 MOST_PATHS = 256  # through the model, or through one call of a submodule whose paths are joined
@@ -137,14 +138,12 @@ class Path(Context):
                 return taken
             taken = self._turn(condition, taken)
         outcome = condition if taken else negate(condition)
-        if kind == "one-sided":  # no size is found for the other side, and each call makes sure of that
-            self.require(outcome)
         self.has_example &= self.sizes.holds_for_example(outcome) is not False
         self.reach = self.reach.given(outcome)
         return taken
 
     def _verdict(self, condition: Condition) -> tuple[bool, str]:
-        """The side to take first, and whether the test is "proved", "one-sided" or "open"."""
+        """The side to take first, and whether the test is "proved" or may go either way, "open"."""
         known = (*self.reach.conditions, *(each.condition for each in self.sizes.requirements))
         key = condition, known, *self.sizes.dims.values()
         if key not in self.plan.verdicts:
@@ -155,11 +154,12 @@ class Path(Context):
         for taken, claim in ((True, condition), (False, negate(condition))):
             if self.reach.proves(claim):
                 return taken, "proved"
-        points = [self.reach.point(claim) for claim in (condition, negate(condition))]
-        if points[0] is None or points[1] is None:
-            return points[0] is not None, "one-sided"
         if self.has_example or self.guide or self._depends_on_values(condition):
             return holds(condition, self.usual_point()), "open"
+        origin = dict.fromkeys(condition_names(condition), 0)
+        points = [self.reach.nearest_point(origin, claim) for claim in (condition, negate(condition))]
+        if points[0] is None or points[1] is None:
+            return points[0] is not None, "open"
         return sum(points[0].values()) < sum(points[1].values()), "open"  # so that a loop ends
 
     def usual_point(self) -> dict[str, int]:
@@ -199,20 +199,20 @@ class Path(Context):
         """Each value of `size` is a path, if they are few."""
         if isinstance(size := self.sizes.simplify(size), int):
             return size
-        values = self.reach.values(size)
-        if not 0 < len(values) <= MOST_PATHS:
+        values = self.reach.values(size, MOST_PATHS)
+        if not values:
             reason = f"Python needs {format_size(size)} as a plain number"
-            reason += f", and it has over {MOST_PATHS} values"
+            reason += f", and it may have over {MOST_PATHS} values"
             if self.sizes.depends_on_values(names_in(size)):
                 raise self.refusal(
                     reason, f"bound it with torch._check, or {LOOP_ADVICE.partition(', or')[0]}"
                 )
-            value = self.sizes.example(size) if self.has_example or not values else values[0]
-            assert value is not None
+            point = None if self.has_example else self.reach.smallest_point()
+            value = evaluate(size, point or self.sizes.examples)
             self.limit(eq(size, value), f"{reason}; {LOOP_ADVICE}")
             return value
-        if self.plan.frozen and (value := self.sizes.example(size)) is not None:
-            values = [value]
+        if self.plan.frozen and (example := self.sizes.example(size)) is not None:
+            values = [example]
         while len(values) > 1:
             half = len(values) // 2
             values = values[:half] if self.decide(le(size, values[half - 1])) else values[half:]
@@ -222,9 +222,10 @@ class Path(Context):
 
     def settled(self, size: Size) -> Size:
         """`size`, as a number if this path's tests leave it only one value."""
-        if isinstance(size, int) or not self.taken or len(values := self.reach.values(size)) != 1:
+        if isinstance(size, int) or not self.taken:
             return size
-        return values[0] if self.reach.proves(eq(size, values[0])) else size
+        values = self.reach.values(size, most=1)
+        return values[0] if values else size
 
     def refusal(self, reason: str, fix: str) -> Refusal:
         return Refusal(CaptureError("\n  ".join([reason, *users_line().excerpt(), f"fix: {fix}"])))
@@ -312,9 +313,9 @@ class Path(Context):
             if need.relation != "<=" or need in self.plan.well_formed:  # type: ignore[union-attr]
                 continue
             if self._depends_on_values(need):
-                if not self.sizes.is_evident(need) and self.reach.point(negate(need)) is not None:
+                if not self.reach.proves(need):
                     assume(self, need)
-            elif self.sizes.is_evident(need) or SizeEnv(self.plan.dims).counterexample(need) is None:
+            elif self.sizes.is_evident(need) or Region(SizeEnv(self.plan.dims)).proves(need):
                 self.plan.well_formed.add(need)
             else:
                 self.require(need, "a size or a slice is out of range")

@@ -162,46 +162,54 @@ class _Emitter(Rewriter):
             self._add(check)
 
     def _room(self, shape: Shape) -> Shape:
-        return tuple(size if self._always(le(0, size)) else maximum(size, 0) for size in shape)
-
-    def _always(self, condition: Condition) -> bool:
-        return self.region.sizes.is_evident(condition) or self.region.point(negate(condition)) is None
+        return tuple(size if self.region.proves(le(0, size)) else maximum(size, 0) for size in shape)
 
     def _stand_ins(self, ops: Sequence[Op], test: Condition) -> dict[str, Size]:
         """For the Dims at some of whose values `ops` are ill formed. They run where `test` holds."""
         trial = Trial(self.b.sizes)
         for op in ops:
             trial.add(op, inputs_of(op))
-        if not (needs := [need for need in trial.needs if not self._always(need)]):
+        if not (needs := [need for need in trial.needs if not self.region.proves(need)]):
             return {}
-        broken = [need for need in needs if self.region.given(test).point(negate(need)) is not None]
-        is_sound = all(self.b.sizes.depends_on_values(condition_names(need)) for need in broken)
+        inside = self.region.given(test)
+        unproved = [need for need in needs if not inside.proves(need)]
+        # The graph checks a constraint on values when it runs, but nothing checks one on the Dims.
+        is_sound = all(self.b.sizes.depends_on_values(condition_names(need)) for need in unproved)
         if not is_sound or self.region.point(*needs) is None:
             reason = "the branch that it is in cannot be built for all sizes"
             raise LoweringError([Obstacle(ops[0].location, reason, "narrow the Dims' ranges")])
-        conditions = [all_of(*self._fewest(needs)), *([] if broken else [test])]
+        conditions = [all_of(*self._fewest(needs)), *([] if unproved else [test])]
         for condition in conditions:
-            if (clamps := self._clamps(condition)) is not None and self._meet(clamps, needs):
+            if self._meet(clamps := self._clamps(condition), needs):
                 return clamps
         condition = min(conditions, key=lambda each: sum(map(length_of, sizes_in(each))))
-        fork, sample = Fork(self.region, condition), self.region.sample(condition, *needs)
+        fork = Fork(self.region, condition)
         options = []
-        for point in (sample.point(0), sample.point(-1)):
+        for point in self._corners(all_of(condition, *needs)):
             for name in list(point):
                 if self._meet(fewer := {key: n for key, n in point.items() if key != name}, needs):
                     point = fewer
             options.append({name: fork.size(symbol(name), value) for name, value in point.items()})
         return min(options, key=lambda option: sum(map(length_of, option.values())))
 
-    def _clamps(self, condition: Condition) -> dict[str, Size] | None:
+    def _corners(self, condition: Condition) -> list[dict[str, int]]:
+        """A low point and a high one at which `condition` holds, for the Dims that bear on it."""
+        if (point := self.region.point(condition)) is None:
+            return []
+        dims = [self.region.sizes.dims[name] for name in point]
+        targets = {dim.name: 0 for dim in dims}, {dim.name: dim.max or dim.usual for dim in dims}
+        return [self.region.nearest_point(target, condition) or point for target in targets]
+
+    def _clamps(self, condition: Condition) -> dict[str, Size]:
         """Each Dim, brought within the range that it has where `condition` holds."""
         inside, clamps = self.region.given(condition), {}
         for name in sorted(condition_names(condition)):
-            size, values = symbol(name), inside.values(symbol(name))
-            if not values or not inside.proves(le(values[0], size)):
-                return None
-            clamped = maximum(size, values[0])
-            clamped = minimum(clamped, values[-1]) if inside.proves(le(size, values[-1])) else clamped
+            clamped = size = symbol(name)
+            low, high = inside.bounds(size)
+            if low is not None and not self.region.proves(le(low, size)):
+                clamped = maximum(clamped, low)
+            if high is not None and not self.region.proves(le(size, high)):
+                clamped = minimum(clamped, high)
             clamps[name] = self.region.sizes.simplify(clamped)
         return clamps
 
@@ -212,7 +220,7 @@ class _Emitter(Rewriter):
     def _fewest(self, needs: list[Condition]) -> list[Condition]:
         for need in sorted(needs, key=lambda each: -len(str(each))):
             others = [each for each in needs if each != need]
-            if others and self.region.given(*others).point(negate(need)) is None:
+            if others and self.region.given(*others).proves(need):
                 needs = others
         return needs
 
