@@ -48,8 +48,9 @@ class Program(Artifact):
     """Made by `export_to_stablehlo` and `load`. Call it as you would call the model; it runs on XLA."""
 
     def __init__(self, module: Module, dynamism: str = "polymorphic", origin: Origin | None = None) -> None:
-        self._module, self.dynamism, self.origin = module, dynamism, origin
         self._signature = Signature.of(module)
+        module = self._signature.coverage.attached_to(module)  # the limits in a file may hold absolute paths
+        self._module, self.dynamism, self.origin = module, dynamism, origin
         self._form = module if dynamism == "polymorphic" else pad_to_bounds(module, dynamism == "bounded")
         self._buckets = Buckets(module.sizes, {})
         self._lock = threading.RLock()

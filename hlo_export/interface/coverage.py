@@ -11,6 +11,7 @@ from typing import Any
 
 from hlo_export.errors import SizeLimitWarning
 from lowering.ir import Location, Module
+from lowering.ir.paths import portable_text
 
 _KEY = "coverage"
 
@@ -67,7 +68,11 @@ class Coverage:
         return bool(self.limits or self.paths or self.tests_values)
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        limits = [
+            dataclasses.replace(limit, origin=portable_text(limit.origin), reason=portable_text(limit.reason))
+            for limit in self.limits
+        ]
+        return dataclasses.asdict(dataclasses.replace(self, limits=limits))
 
     @classmethod
     def from_json(cls, data: Any) -> "Coverage":

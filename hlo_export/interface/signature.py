@@ -11,6 +11,7 @@ from hlo_export.errors import FormatError, ShapeError
 from hlo_export.interface import nesting
 from hlo_export.interface.coverage import Coverage, Limit
 from lowering.ir import Calling, Module, Ports, Tensor, dtypes
+from lowering.ir.paths import portable_sizes
 from shape_inference import Shape, SizeEnv, evaluate, format_shape, parse_shape
 from shape_inference.solving import ShapeSolver
 
@@ -92,7 +93,8 @@ class Signature:
         tensors = {key: [spec.to_json() for spec in getattr(self, key)] for key in _GROUPS}
         coverage = {"coverage": self.coverage.to_json()} if self.coverage else {}
         notes = {GENERATION: self.generation} if self.generation else {}
-        return {**self.sizes.to_json(), **tensors, "calling": self.calling.to_json(), **coverage, **notes}
+        sizes = portable_sizes(self.sizes).to_json()
+        return {**sizes, **tensors, "calling": self.calling.to_json(), **coverage, **notes}
 
     @classmethod
     def from_json(cls, data: Any) -> "Signature":

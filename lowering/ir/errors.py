@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -28,9 +29,11 @@ class Location:
 
     def excerpt(self) -> list[str]:
         """Lines for an error message: the place, and the source if it is still there."""
-        source = linecache.getline(self.file, self.line).strip() if self.file.endswith(".py") else ""
         if not self.file:
             return []
+        # A place from an artifact is relative, and a file of that name here may be an unrelated one.
+        is_here = os.path.isabs(self.file) and self.file.endswith(".py")
+        source = linecache.getline(self.file, self.line).strip() if is_here else ""
         return [f"at {self}", f"  {source}"] if source else [f"at {self}"]
 
 

@@ -10,6 +10,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import dtype_to_ir_type, make_ir_context
 
 from lowering.ir import Location
+from lowering.ir.paths import portable_path
 from shape_inference import Size
 
 __all__ = ["ir", "stablehlo"]
@@ -89,7 +90,7 @@ def from_record(record: Any) -> dict[str, Any]:
 
 
 def to_location(location: Location) -> Any:
-    file = location.file.encode(errors="backslashreplace").decode()
+    file = portable_path(location.file).encode(errors="backslashreplace").decode()
     place = ir.Location.file(file, location.line, 0) if file else None
     return ir.Location.name(location.op, place) if location.op else place or ir.Location.unknown()
 

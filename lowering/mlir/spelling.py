@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lowering.ir import BOOL, Op, Tensor, dtypes
+from lowering.ir.paths import portable_text
 from lowering.mlir.bindings import (
     BINDS,
     CHECK,
@@ -214,7 +215,7 @@ def _bind_size(scope: Scope, op: Op, value: Any, name: str) -> Sequence[Any]:
 
 def _check(scope: Scope, op: Op, ok: Any, message: str, kind: str) -> Sequence[Any]:
     """StableHLO cannot fail on a value, so this only marks `ok` for the consumers that can."""
-    scope.one("convert", ok.type, [ok], **{CHECK: text(message), KIND: text(kind)})
+    scope.one("convert", ok.type, [ok], **{CHECK: text(portable_text(message)), KIND: text(kind)})
     return []
 
 

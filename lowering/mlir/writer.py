@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lowering.ir import INT64, Graph, Location, Module, Op
+from lowering.ir.paths import portable_sizes
 from lowering.mlir import bindings
 from lowering.mlir.bindings import elements, integer, ir, tensor_type, text, to_location, to_record
 from lowering.mlir.scope import Scope
@@ -36,7 +37,7 @@ def write_module(module: Module, options: Options, attributes: Mapping[str, str]
         raise ExportError(f"precision must be one of {', '.join(PRECISIONS)}, not {options.precision!r}")
     result = ir.Module.create()
     _Writer(result, module.sizes, options).main(module)
-    sizes = module.sizes.to_json()
+    sizes = portable_sizes(module.sizes).to_json()
     notes = {
         bindings.FORMAT: integer(bindings.FORMAT_VERSION),
         bindings.DIMS: ir.ArrayAttr.get(list(map(to_record, sizes["dims"]))),
@@ -186,7 +187,7 @@ def _read_dims(scope: Scope, module: Module) -> None:
                 ok = scope.arithmetic("and", ok, scope.truth(all_of(le(dim.min or 0, symbol(name)), *high)))
         before, _, after = _plain(solver.axis_message(index, axis, "\0")).rpartition("\0")
         _assert(scope, ok, before + "{0}" + after, value)
-    for requirement in module.sizes.requirements:
+    for requirement in portable_sizes(module.sizes).requirements:
         _assert(scope, scope.truth(requirement.condition), _plain(solver.requirement_message(requirement)))
 
 

@@ -25,6 +25,12 @@ def is_users(file: str) -> bool:
     return not file.startswith((_TORCH, "<eval_with_key>", GENERATED))
 
 
+def source_file(frame: FrameType) -> str:
+    """The frame's file. `runpy` and profilers may run one by a relative path, which this makes absolute."""
+    file = frame.f_code.co_filename
+    return os.path.abspath(file) if not os.path.isabs(file) and os.path.isfile(file) else file
+
+
 @functools.lru_cache(4096)
 def _innermost(trace: str) -> tuple[str, int]:
     frames = [(file, int(line)) for file, line in _FRAME.findall(trace)]
@@ -42,5 +48,5 @@ def innermost_line(error: BaseException) -> Location:
     frames = list(traceback.walk_tb(error.__traceback__))
     for frame, line in reversed(frames):
         if is_users(frame.f_code.co_filename) and not is_ours(frame):
-            return Location("", frame.f_code.co_filename, line)
+            return Location("", source_file(frame), line)
     return Location()

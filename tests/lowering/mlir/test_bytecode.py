@@ -11,6 +11,7 @@ from torch.export import Dim
 
 import hlo_export
 from hlo_export import ExportError, FormatError
+from lowering.ir.paths import portable_path
 from lowering.mlir import bindings
 from tests.harness import BATCH, SEQ, Case, bare_xla, f32, i64
 
@@ -57,6 +58,7 @@ def described(graph, names):
         }
         regions = [described(region, names) for region in op.regions]
         location = None if op.name in ("constant", "size") else op.location
+        location = location and (location.op, portable_path(location.file), location.line)
         whole = number(
             op.name, sorted(attributes.items()), [names[x] for x in op.operands], regions, location
         )
