@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import sympy
 
-from lowering.ir import INT32
+from lowering.ir import INT32, INT64
 from lowering.ir.size_arithmetic import SizeArithmetic
 from lowering.tflite.ir.division import floor_divide
 from lowering.tflite.ir.graph import UNNAMED, Value
-from shape_inference import DimRange, Size, is_static, le, maximum, names_in, symbol
-from shape_inference.expressions import FloorDiv, Min
+from shape_inference import DimRange, Size, is_static, le, maximum, minimum, names_in, symbol
+from shape_inference.expressions import SYMBOLIC, FloorDiv, Max, Min, fold
 from shape_inference.solving import find_sources
 
 if TYPE_CHECKING:
@@ -29,6 +29,30 @@ if TYPE_CHECKING:
 _Count: TypeAlias = int | Value  # never negative
 _Difference: TypeAlias = tuple[_Count, _Count]
 _CODES = {"add": "ADD", "multiply": "MUL", "maximum": "MAXIMUM", "minimum": "MINIMUM", "EQ": "EQUAL"}
+_MOST_INT32 = 2**31 - 1
+_LONG_RANGE = 1 << 16  # elements
+_TOO_LONG_TO_MEASURE = 1 << 28
+
+
+def _at_most(a: Size, b: Size) -> Size:
+    reachable = [n for n in (a, b) if not (isinstance(n, int) and n >= _MOST_INT32)]
+    return reachable[0] if len(reachable) == 1 else minimum(a, b)
+
+
+def _at_least(a: Size, b: Size) -> Size:
+    reachable = [n for n in (a, b) if not (isinstance(n, int) and n <= -_MOST_INT32)]
+    return reachable[0] if len(reachable) == 1 else maximum(a, b)
+
+
+def _largest_number(size: Size) -> int:
+    return max((abs(int(n)) for n in sympy.sympify(size).atoms(sympy.Integer)), default=0)
+
+
+def _without_int32_clamps(size: Size) -> Size:
+    """A 64-bit index is clamped to the ends of int32, and every size here lies between those anyway."""
+    if _largest_number(size) < _MOST_INT32:
+        return size
+    return fold(size, lambda leaf: leaf, {**SYMBOLIC, Min: _at_most, Max: _at_least})
 
 
 class _AtEachCall(SizeArithmetic[Value]):
@@ -91,17 +115,21 @@ class SizeValues:
 
     def scalar(self, size: Size) -> Value:
         """An int32 scalar for a size that is never negative, known at allocation if the inputs decide it."""
+        size = _without_int32_clamps(size)
         if size not in self._scalars:
             if self.is_measurable(size):
                 more, less = self._difference(size)
                 self._scalars[size] = self._steps(less, more, 1)
             else:
-                self._scalars[size] = self.e.cast(self.computed(size, INT32), INT32)
+                self._scalars[size] = self.computed(size, INT32)
         return self._scalars[size]
 
     def computed(self, size: Size, dtype: np.dtype) -> Value:
         """A scalar for any size, by ordinary arithmetic that runs at each call."""
-        return _AtEachCall(self, dtype).size(size)
+        if dtype == INT32:
+            size = _without_int32_clamps(size)
+        room = INT64 if _largest_number(size) > _MOST_INT32 else dtype
+        return self.e.cast(_AtEachCall(self, room).size(size), dtype)
 
     def ruler(self, size: Size) -> Value:
         """0, 1... up to `size`."""
@@ -122,8 +150,11 @@ class SizeValues:
         )
 
     def is_measurable(self, size: Size) -> bool:
+        size = _without_int32_clamps(size)
         if isinstance(size, int):
             return True
+        if _largest_number(size) >= _TOO_LONG_TO_MEASURE:
+            return False
         env = self.e.env
         divisors = [quotient.args[1] for quotient in size.atoms(FloorDiv)]
         return all(map(self._is_early, names_in(size))) and all(env.proves(le(0, n)) for n in divisors)
@@ -162,6 +193,8 @@ class SizeValues:
     def _least(self, a: _Count, b: _Count) -> _Count:
         if 0 in (a, b):
             return 0
+        if isinstance(a, int) and a > _LONG_RANGE:  # only `a` takes memory
+            a, b = b, a
         limits = [self.e.integers([0]), self._as_vector(self._tensor(b)), self.e.integers([1])]
         return self._axis(self.e.op("STRIDED_SLICE", [self._range(0, a, 1), *limits], (UNNAMED,)), 0)
 

@@ -65,8 +65,13 @@ def _signed(dtype: np.dtype) -> np.dtype:
 
 def in_total_order(b: Builder, x: Tensor) -> Tensor:
     """Integers that are ordered as -NaN, -inf, ..., -0, +0, ..., inf, NaN."""
-    bits = b.bitcast(x, dtype := _signed(x.element))
-    return b.select(bits < 0, bits ^ np.iinfo(dtype).max, bits)
+    return flip_negatives(b, b.bitcast(x, _signed(x.element)))
+
+
+def flip_negatives(b: Builder, bits: Tensor) -> Tensor:
+    """The step from a float's bits to its place in the total order. It is its own inverse."""
+    flipped = (-1 - bits) + np.iinfo(bits.element).min  # all bits but the sign, on GPUs without an xor too
+    return b.select(bits < 0, flipped, bits)
 
 
 @handles("compare")

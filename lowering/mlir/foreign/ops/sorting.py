@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from lowering.ir import INT32, Builder, Graph, Tensor, Unsupported
+from lowering.ir import FLOAT32, INT32, Builder, Graph, Tensor, Unsupported
 from lowering.library.selection import top_k
 from lowering.mlir.foreign.importer import Importer, handles
-from lowering.mlir.foreign.ops.elementwise import CUSTOM, in_total_order
+from lowering.mlir.foreign.ops.elementwise import CUSTOM, flip_negatives, in_total_order
 from lowering.mlir.foreign.syntax import Node
 from lowering.passes.matching import match
 from shape_inference import Size, le
@@ -97,7 +97,13 @@ def sort(
 
 def largest(b: Builder, x: Tensor, k: Size) -> Sequence[Tensor]:
     b.require(le(k, x.shape[-1]))
-    return top_k(b, x, k)
+    if not x.is_float:
+        return top_k(b, x, k)
+    # XLA uses the total order, in which a negative NaN is the least. Our top_k takes any NaN for the largest.
+    wide = x if x.element.itemsize >= 4 else b.convert(x, FLOAT32)
+    keys, places = top_k(b, in_total_order(b, wide), k)
+    values = b.bitcast(flip_negatives(b, keys), wide.element)
+    return b.convert(values, x.element), places
 
 
 @handles("mhlo.topk TopK stablehlo.dynamic_top_k", CUSTOM)

@@ -9,6 +9,7 @@ from jax import lax
 import hlo_export
 from shape_inference import evaluate, parse_shape
 from tests.harness.foreign import assert_same, converted, drawn, exported
+from tests.harness.gpu import needs_gpu
 
 POINTS = ({"b": 1, "h": 4, "w": 4}, {"b": 3, "h": 9, "w": 6})
 LIMITS = ("h >= 4", "w >= 4")
@@ -224,3 +225,41 @@ def test_static(name):
     function, *specs = CASES[name]
     arrays = _inputs(specs, POINTS[1])
     _check(jax.export.export(jax.jit(function, keep_unused=True))(*arrays), function, [arrays])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
+def test_top_k_follows_the_total_order(dtype):
+    def largest(x):
+        return lax.top_k(x, 7)
+
+    x = np.array([1, -np.nan, 3, np.nan, -0.0, 0.0, -np.inf, -2], dtype)
+    program = hlo_export.load(exported(largest, ("8", dtype)))
+    assert largest(x)[1].tolist() == [3, 2, 0, 5, 4, 7, 6]
+    for each in (program, converted(program)):
+        assert_same(each.run(x), largest(x))
+
+
+@needs_gpu
+def test_top_k_on_the_gpu(tmp_path):
+    x = np.array([1, -1.5, 3, -7, 0.25, -1.25], np.float32)
+    hlo_export.to_tflite(exported(lambda x: lax.top_k(x, 5), "6"), target="gpu").save(tmp_path / "top.tflite")
+    assert_same(
+        hlo_export.TFLiteModel.load(tmp_path / "top.tflite", accelerator="gpu").run(x), lax.top_k(x, 5)
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.take(x, jnp.array(x.shape[0] - 2), 0),
+        lambda x: lax.dynamic_slice_in_dim(x, jnp.array(x.shape[0]) * 2**33 // 2**34, 1),
+        lambda x: x[: jax.core.min_dim(x.shape[0], 10**8)],
+        lambda x: x[: jax.core.min_dim(x.shape[0], 2**30)],
+    ],
+)
+def test_large_numbers_in_a_size_of_an_unbounded_axis(function):
+    with jax.enable_x64(True):
+        file = converted(exported(function, "n, 3"))
+        for rows in (1, 2, 9):
+            x = np.arange(rows * 3, dtype=np.float32).reshape(rows, 3)
+            assert_same(file.run(x), [function(x)])
