@@ -1,6 +1,7 @@
 """Writing a program as a TensorFlow SavedModel: one XlaCallModule op, with the weights as variables."""
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,12 @@ from hlo_export.artifacts.loading import Source, as_program
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.description import tensor_names
 from hlo_export.errors import ExportError
-from hlo_export.interface.atomic import SaveError, replace_folder, staging
+from hlo_export.interface.atomic import atomic_folder
 from hlo_export.interface.extras import optional
+from hlo_export.interface.formats import FolderFormat
 from lowering.ir import Graph, Module, Op, Tensor
-from lowering.ir.names import distinct
+from lowering.ir.names import claim
+from lowering.ir.paths import portable_text
 from lowering.mlir.bytecode import to_bytecode
 from lowering.passes.groups import fold_groups
 from lowering.passes.inline import inline_composites
@@ -23,7 +26,16 @@ from lowering.passes.padding.partial import pad_dims, padded_axes
 
 SERVING = "serving_default"
 _CONVENTION = 9  # XlaCallModule's version, which TensorFlow has read since 2.15
-_PARTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets", ".DS_Store"}
+_PARTS = ("saved_model.pb", "fingerprint.pb", "assets", "variables", "variables/variables.index")
+
+
+def _parts(folder: Path) -> set[Path]:
+    if not (folder / "saved_model.pb").is_file():
+        return set()
+    return {*(folder / name for name in _PARTS), *folder.glob("variables/variables.data-?????-of-?????")}
+
+
+SAVED_MODEL = FolderFormat("a SavedModel", ".savedmodel", _parts)
 
 
 def to_saved_model(
@@ -42,9 +54,7 @@ def to_saved_model(
         function_alias: a name by which TensorFlow's tools find the function.
     """
     tf, program = optional("tensorflow", "tensorflow"), as_program(program)
-    folder, root = Path(os.path.realpath(path)), tf.Module()
-    if folder.exists() and not _is_replaceable(folder):
-        raise SaveError(f"{folder} holds more than a SavedModel, so it is left alone; choose another path")
+    root = tf.Module()
     module, (inputs, outputs) = program.polymorphic, tensor_names(program.signature, {})
     specs = [
         tf.TensorSpec(_shape(x), x.element, name)
@@ -63,20 +73,20 @@ def to_saved_model(
     options = tf.saved_model.SaveOptions(
         function_aliases={function_alias: root.f} if function_alias else None
     )
-    with staging(folder, path) as staged:
-        tf.saved_model.save(root, str(staged / "new"), signatures, options)
-        replace_folder(staged / "new", folder)
-
-
-def _is_replaceable(folder: Path) -> bool:
-    names = {entry.name for entry in folder.iterdir()} - {".DS_Store"} if folder.is_dir() else {""}
-    return not names or ("saved_model.pb" in names and names <= _PARTS)
+    with atomic_folder(path, SAVED_MODEL) as folder:
+        tf.saved_model.save(root, str(folder), signatures, options)
 
 
 def _keywords(names: Sequence[str]) -> list[str]:
-    """TensorFlow names an op after each input, and those names have few characters to choose from."""
-    spelt = (re.sub(r"[^\w.\-/]", "_", name, flags=re.ASCII) for name in names)
-    return distinct(name if name[0].isalnum() else f"input{name}" for name in spelt)
+    """TensorFlow names an op after each input. Those names have few characters, and it ignores their case."""
+    keywords, taken = [], set[str]()
+    for name in names:
+        keyword = re.sub(r"[^\w.\-/]", "_", name, flags=re.ASCII)
+        if not keyword[0].isalnum():
+            keyword = f"input{keyword}"
+        free = claim(keyword.lower(), taken, functools.partial("{}_{}".format, keyword.lower()))
+        keywords.append(keyword + free[len(keyword) :])
+    return keywords
 
 
 def _shape(x: Tensor) -> list[int | None]:
@@ -127,7 +137,7 @@ def _caller(tf: Any, root: Any, module: Module) -> Callable[..., list[Any]]:
             ]
             outputs[place] = tf.slice(outputs[place], [0] * len(extents), extents)
         asserts = [
-            tf.debugging.Assert(ok, [check.attributes["message"]])
+            tf.debugging.Assert(ok, [portable_text(check.attributes["message"])])
             for ok, check in zip(flags, checks, strict=True)
         ]
         with tf.control_dependencies(asserts):

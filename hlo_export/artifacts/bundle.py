@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -13,13 +14,15 @@ import safetensors
 import safetensors.numpy
 
 from hlo_export.errors import FormatError
-from hlo_export.interface.atomic import SaveError, publish, read_whole, staging
+from hlo_export.interface.atomic import hidden_beside, publish, read_whole, staging
+from hlo_export.interface.formats import LITTER, Format
 from lowering.ir import Module
 from lowering.mlir.bytecode import from_bytecode, to_bytecode
 
 MANIFEST = "manifest.json"
 _FORMAT, _VERSION = "hlo-export bundle", 1
 _SUFFIXES = {"program": ".mlirbc", "weights": ".safetensors"}
+_PART = re.compile(r"program-[0-9a-f]{16}\.mlirbc|weights-[0-9a-f]{16}\.safetensors")
 _LARGEST_MANIFEST = 1 << 20
 
 
@@ -28,33 +31,52 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _is_part(entry: Path) -> bool:
-    stem, _, digest = entry.stem.rpartition("-")
-    return _SUFFIXES.get(stem) == entry.suffix and len(digest) == 16
-
-
-def _is_leftover(entry: Path) -> bool:
-    """Whether a save may have left it behind."""
-    return _is_part(entry) or (entry.name.startswith(".") and entry.suffix in (".partial", ".lock"))
-
-
-def _is_replaceable(folder: Path) -> bool:
-    if not folder.is_dir():
-        return False
-    if all(_is_leftover(entry) or entry.name == ".DS_Store" for entry in folder.iterdir()):
-        return True
+def _is_bundle(folder: Path) -> bool:
     try:
         return json.loads((folder / MANIFEST).read_bytes())["format"] == _FORMAT
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return False
 
 
+def _listed(folder: Path) -> set[Path]:
+    """The parts that the manifest names, if there is a sound one."""
+    try:
+        names = [file["path"] for file in _read_manifest(folder)["files"].values()]
+        return {folder / name for name in names if _PART.fullmatch(name)}
+    except (FormatError, LookupError, TypeError, AttributeError):
+        return set()
+
+
+def _is_named_after_content(file: Path) -> bool:
+    """This tells a part that a killed save left from a user's file with a similar name."""
+    return bool(_PART.fullmatch(file.name)) and file.stem.endswith(_sha256(file)[:16])
+
+
+def parts(folder: Path) -> set[Path]:
+    """The folder and the bundle's own files, or nothing if it is no bundle."""
+    return {folder, folder / MANIFEST, *_listed(folder)} if _is_bundle(folder) else set()
+
+
+class _BundleFormat(Format):
+    """A save replaces the bundle's files one by one, so others may lie beside them."""
+
+    def _problem(self, existing: Path) -> str | None:
+        if existing.is_dir():
+            transient = [hidden_beside(existing / MANIFEST, role).name for role in ("partial", "lock")]
+            names = set(os.listdir(existing)) - {LITTER, *transient}
+            if all(map(_PART.fullmatch, names)) or _is_bundle(existing):
+                return None
+        return "exists and is not a bundle"
+
+
+BUNDLE = _BundleFormat("a bundle", "")
+
+
 def save(module: Module, dynamism: str, path: str | os.PathLike[str]) -> None:
     """Files are named after their content and the manifest is replaced last, so a save is atomic."""
-    folder = Path(os.path.realpath(path))
-    is_new = not os.path.exists(folder)
-    if not is_new and os.access(folder, os.R_OK) and not _is_replaceable(folder):
-        raise SaveError(f"{folder} exists and is not a bundle, so it is left alone; choose another path")
+    folder = BUNDLE.target(path)
+    BUNDLE.require_replaceable(folder)
+    is_new = not folder.exists()
     try:
         with staging(folder / MANIFEST, path) as staged:
             _write(module, dynamism, staged, folder)
@@ -71,7 +93,7 @@ def _write(module: Module, dynamism: str, staged: Path, folder: Path) -> None:
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error
     shutil.copymode(staged / "program", staged / "weights")
-    files = {}
+    files, earlier = {}, _listed(folder)
     for part, suffix in _SUFFIXES.items():
         digest = _sha256(staged / part)
         files[part] = {"path": f"{part}-{digest[:16]}{suffix}", "sha256": digest}
@@ -81,8 +103,8 @@ def _write(module: Module, dynamism: str, staged: Path, folder: Path) -> None:
     publish(staged / MANIFEST, folder / MANIFEST)
     current = {file["path"] for file in files.values()}
     for entry in list(folder.iterdir()):
-        if _is_leftover(entry) and entry.suffix != ".lock" and entry.name not in current:
-            with suppress(OSError):  # Windows keeps a file that is being loaded, until a later save
+        with suppress(OSError):  # Windows keeps a file that is being loaded, until a later save
+            if entry.name not in current and (entry in earlier or _is_named_after_content(entry)):
                 entry.unlink()
 
 

@@ -1,7 +1,6 @@
 """Programs from files, and from whatever else holds StableHLO."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,9 +12,9 @@ from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.artifacts.torch_xla import folders
 from hlo_export.artifacts.torch_xla.programs import METHOD, program_in
 from hlo_export.errors import ExportError, FormatError, NotFoundError
-from hlo_export.interface.atomic import SaveError, replace_folder, staging
 from hlo_export.interface.coverage import Coverage
 from hlo_export.interface.dims import with_dynamic_shapes
+from hlo_export.interface.formats import user_path
 from lowering.ir import Module
 from lowering.mlir.bytecode import MAGIC, from_bytecode, is_foreign
 from lowering.mlir.foreign.entry import import_module
@@ -45,7 +44,7 @@ def load(path: Source, *, dynamic_shapes: Any = None, dynamism: str | None = Non
     elif isinstance(path, str) and "func.func" in path and "}" in path:
         program = Program(_module_in(path.encode()))
     elif isinstance(path, str | os.PathLike):
-        program = _from_file(Path(path))
+        program = _from_file(user_path(path))
     else:
         raise ExportError(
             f"expected a Program, its bytecode or a path to either, or an Exported, not {type(path).__name__}"
@@ -89,7 +88,7 @@ def _from_file(file: Path) -> Program:
 
 def load_artifact(path: str | os.PathLike[str], accelerator: str = "cpu") -> Program | TFLiteModel:
     """A bundle, bytecode or a .tflite file, told apart by content."""
-    file = Path(path).expanduser()
+    file = user_path(path)
     try:
         with file.open("rb") as opened:
             is_tflite = opened.read(8)[4:] == b"TFL3" or file.suffix.lower() == ".tflite"
@@ -113,24 +112,8 @@ def as_program(source: "Program | Source", dynamic_shapes: Any = None) -> Progra
 
 def load_signatures(path: str | os.PathLike[str], accelerator: str = "cpu") -> Any:
     """As `load_artifact`, but a folder of bundles gives their programs by name."""
-    folder = Path(path).expanduser()
+    folder = user_path(path)
     inner = [] if (folder / bundle.MANIFEST).exists() else sorted(folder.glob(f"*/{bundle.MANIFEST}"))
     if not inner:
         return load_artifact(folder, accelerator)
     return {manifest.parent.name: load_artifact(manifest.parent, accelerator) for manifest in inner}
-
-
-def save_signatures(programs: Mapping[str, Program], path: str | os.PathLike[str]) -> None:
-    """A folder with a bundle for each. An earlier one stays whole until all are written."""
-    folder = Path(os.path.realpath(path))
-    if folder.exists() and not (
-        folder.is_dir() and all((each / bundle.MANIFEST).is_file() for each in folder.glob("[!.]*"))
-    ):
-        raise SaveError(
-            f"{folder} exists and is not a folder of bundles, so it is left alone; choose another path"
-        )
-    with staging(folder, path) as staged:
-        (staged / "new").mkdir()
-        for name, program in programs.items():
-            program.save(staged / "new" / name)
-        replace_folder(staged / "new", folder)

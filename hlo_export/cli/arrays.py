@@ -11,6 +11,7 @@ import numpy as np
 from hlo_export.errors import ExportError, FormatError
 from hlo_export.interface import nesting
 from hlo_export.interface.atomic import atomic_file
+from hlo_export.interface.formats import NPY, NPZ, suffix_of, user_path
 from hlo_export.interface.signature import Signature, TensorSpec
 from lowering.ir import dtypes
 
@@ -52,6 +53,12 @@ def _only(name: str, found: dict[str, np.ndarray], text: str) -> np.ndarray:
     return found[name] if name in found else next(iter(found.values()))
 
 
+def name_and_file(text: str) -> tuple[str, Path]:
+    """The text is FILE or NAME=FILE."""
+    name, _, file = ("", "", text) if user_path(text).exists() or "=" not in text else text.partition("=")
+    return name, user_path(file if os.path.exists(file) else file.strip())
+
+
 def read_inputs(
     signature: Signature, texts: Sequence[str], levels: Sequence[TensorSpec] = ()
 ) -> list[np.ndarray]:
@@ -62,8 +69,8 @@ def read_inputs(
     names, unnamed = [spec.name for spec in signature.inputs], []
     named: dict[str, np.ndarray] = {}
     for text in texts:
-        name, _, file = ("", "", text) if os.path.exists(text) or "=" not in text else text.partition("=")
-        found = _read(Path(file if os.path.exists(file) else file.strip()).expanduser())
+        name, file = name_and_file(text)
+        found = _read(file)
         if not isinstance(found, dict):
             found = {name.strip(): found}
         elif name := name.strip():
@@ -98,10 +105,11 @@ def named_outputs(signature: Signature, results: Sequence[np.ndarray]) -> dict[s
 
 
 def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
-    if path.suffix.lower() == ".npy" and len(outputs) != 1:
+    kind = NPY if suffix_of(path) == NPY.suffix else NPZ
+    if kind is NPY and len(outputs) != 1:
         raise ExportError(f"there are {len(outputs)} outputs, so name a .npz file")
-    with atomic_file(path) as file:
-        if path.suffix.lower() == ".npy":
+    with atomic_file(path, kind) as file:
+        if kind is NPY:
             np.save(file, next(iter(outputs.values())))
             return
         with zipfile.ZipFile(file, "w") as archive:  # np.savez takes names as keywords, and reserves some

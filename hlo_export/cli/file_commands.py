@@ -13,17 +13,20 @@ from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.cli import arrays, flags, summary
 from hlo_export.cli.console import progress
+from hlo_export.cli.outputs import checked_format, require_apart
 from hlo_export.cli.words import parse_axes
 from hlo_export.errors import ExportError
 from hlo_export.interface.coverage import Coverage
+from hlo_export.interface.formats import NPY, NPZ, TFLITE
+from hlo_export.saved_model import SAVED_MODEL
 from lowering.passes.declaring import declare
 from shape_inference import DimRange, symbol
 
-SAVED_MODEL = ".savedmodel"
-
 
 def convert(source: Path, output: Path, shapes: Sequence[str], dims: Sequence[str], **options: Any) -> None:
-    ranges, is_saved_model = flags.parse_ranges(dims), output.suffix.lower() == SAVED_MODEL
+    ranges = flags.parse_ranges(dims)
+    require_apart(output, [source, *options["samples"]])
+    is_saved_model = checked_format(output, TFLITE, SAVED_MODEL) is SAVED_MODEL
     if is_saved_model and (flag := flags.first_given(options)):
         raise ExportError(f"{flag} is for a .tflite file, but the output is {output}")
     program = load_signatures(source)
@@ -111,6 +114,9 @@ def inspect(artifact: Path, as_json: bool) -> None:
 def run(
     artifact: Path, inputs: Sequence[str], output: Path | None, signature: str | None, accelerator: str
 ) -> None:
+    if output:
+        require_apart(output, [artifact, *(arrays.name_and_file(text)[1] for text in inputs)])
+        checked_format(output, NPZ, NPY)
     loaded = load_artifact(artifact, accelerator)
     if signature is not None:
         if not isinstance(loaded, TFLiteModel):

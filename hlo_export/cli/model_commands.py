@@ -11,18 +11,22 @@ import click
 from click.core import ParameterSource
 
 import hlo_export
-from hlo_export.artifacts.loading import load_artifact, save_signatures
+from hlo_export.artifacts.bundle import BUNDLE
+from hlo_export.artifacts.loading import load_artifact
 from hlo_export.cli import flags, tasks
 from hlo_export.cli.console import progress
-from hlo_export.cli.file_commands import SAVED_MODEL, convert_to_file, converted
+from hlo_export.cli.file_commands import convert_to_file, converted
+from hlo_export.cli.outputs import checked_format
 from hlo_export.cli.shapes import parse_inputs
 from hlo_export.cli.sources import Source, load_source
 from hlo_export.cli.suggestion import suggested_flags
 from hlo_export.conversion import quantization
 from hlo_export.errors import ExportError, VerificationError
-from hlo_export.generation import litertlm
+from hlo_export.generation import folders, litertlm
 from hlo_export.interface.atomic import atomic_file
 from hlo_export.interface.extras import optional
+from hlo_export.interface.formats import BYTECODE, LITERTLM, TEXT, TFLITE, Format
+from hlo_export.saved_model import SAVED_MODEL
 
 
 def export(
@@ -39,28 +43,30 @@ def export(
     max_length: int | None,
     **conversion: Any,
 ) -> None:
-    inputs, suffix = parse_inputs(shapes, dims), output.suffix.lower()
-    if suffix not in (".tflite", ".litertlm") and (flag := flags.first_given(conversion)):
+    inputs = parse_inputs(shapes, dims)
+    folder = folders.GENERATION_FOLDER if task == "generation" else BUNDLE
+    kind = checked_format(output, folder, TFLITE, LITERTLM, SAVED_MODEL, BYTECODE, TEXT)
+    if kind not in (TFLITE, LITERTLM) and (flag := flags.first_given(conversion)):
         raise ExportError(f"{flag} is for a .tflite file, but the output is {output}")
     # Before the slow steps:
-    if suffix == SAVED_MODEL:
+    if kind is SAVED_MODEL:
         optional("tensorflow", "tensorflow")
     quantization.mode_of(conversion["quantize"], bool(conversion["samples"]), conversion["target"] or "cpu")
     flags.parse_buckets(conversion["buckets"])
-    task = task or ("generation" if suffix == ".litertlm" else None)
-    _require_fit(task, suffix, bool(shapes or dims), max_length)
+    task = task or ("generation" if kind is LITERTLM else None)
+    _require_fit(task, kind, bool(shapes or dims), max_length)
     with progress("Loading the model"):
         loaded = load_source(source, model_class, weights)
     checkpoint = os.path.expanduser(source if os.path.exists(source) else source.strip())
     if task == "generation":
-        _export_for_generation(checkpoint, loaded, output, max_length, verify, conversion)
+        _export_for_generation(checkpoint, loaded, output, kind, max_length, verify, conversion)
         return
     if task == "embedding":
         with progress("Exporting"):
             program = tasks.for_embedding(checkpoint, loaded, max_length, dynamism)
     else:
         program = _exported(loaded, inputs, dynamism=dynamism, trust_small_sizes=trust_small_sizes)
-    if suffix == ".tflite":
+    if kind is TFLITE:
         convert_to_file(program, output, verify=verify, **conversion)
         return
     if verify:
@@ -68,24 +74,26 @@ def export(
             report = hlo_export.verify(program)
         click.echo(report)
     with progress("Saving"):
-        if suffix in (".mlir", ".mlirbc"):
-            with atomic_file(output) as file:
-                file.write(program.text().encode() if suffix == ".mlir" else program.bytecode())
-        elif suffix == SAVED_MODEL:
+        if kind is TEXT:
+            with atomic_file(output, TEXT) as file:
+                file.write(program.text().encode())
+        elif kind is BYTECODE:
+            with atomic_file(output, BYTECODE) as file:
+                file.write(program.bytecode())
+        elif kind is SAVED_MODEL:
             hlo_export.to_saved_model(program, output)
         else:
             program.save(output)
 
 
-def _require_fit(task: str | None, suffix: str, has_shapes: bool, max_length: int | None) -> None:
+def _require_fit(task: str | None, kind: Format, has_shapes: bool, max_length: int | None) -> None:
     if task and has_shapes:
         raise ExportError("a task has its own shapes; in place of --shape and --dim, give --max-length")
     if max_length and not task:
         raise ExportError("--max-length is for --task; give other ranges with --dim")
-    if (task == "generation" and suffix in (".mlir", ".mlirbc", SAVED_MODEL)) or (
-        task == "embedding" and suffix == ".litertlm"
-    ):
-        raise ExportError(f"a {suffix} file cannot hold a model for {task}; name a .tflite file or a folder")
+    unfit = {"generation": (TEXT, BYTECODE, SAVED_MODEL), "embedding": (LITERTLM,)}
+    if task and kind in unfit[task]:
+        raise ExportError(f"{kind.name} cannot hold a model for {task}; name a .tflite file or a folder")
 
 
 def _exported(loaded: Source, inputs: Any, **options: Any) -> Any:
@@ -101,14 +109,20 @@ def _exported(loaded: Source, inputs: Any, **options: Any) -> Any:
 
 
 def _export_for_generation(
-    checkpoint: str, loaded: Source, output: Path, max_length: int | None, verify: bool, conversion: Any
+    checkpoint: str,
+    loaded: Source,
+    output: Path,
+    kind: Format,
+    max_length: int | None,
+    verify: bool,
+    conversion: Any,
 ) -> None:
-    suffix, processor = output.suffix.lower(), tasks.processor_of(checkpoint, loaded)
-    if suffix == ".litertlm":
+    processor = tasks.processor_of(checkpoint, loaded)
+    if kind is LITERTLM:
         litertlm.require_packable(loaded.model.model, processor)
     with progress("Exporting"):
         programs = tasks.for_generation(loaded, max_length)
-    if suffix == ".litertlm":
+    if kind is LITERTLM:
         model = converted(
             litertlm.signatures(programs, conversion["target"] in ("gpu", "web")), verify=verify, **conversion
         )
@@ -116,13 +130,13 @@ def _export_for_generation(
             litertlm.save(model, processor, output)
         return
     programs = tasks.with_tokenizer(programs, loaded, processor)
-    if suffix == ".tflite":
+    if kind is TFLITE:
         convert_to_file(programs, output, verify=verify, **conversion)
         return
     for program in programs.values() if verify else ():
         click.echo(hlo_export.verify(program))
     with progress("Saving"):
-        save_signatures(programs, output)
+        folders.save(programs, output)
 
 
 def _options() -> list[Any]:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hlo_export.artifacts.tflite.stored import StoredFile
-from hlo_export.interface.atomic import SaveError, atomic_file
+from hlo_export.interface.atomic import atomic_file
+from hlo_export.interface.formats import TFLITE, SaveError
 from lowering.tflite.file import container, versions
 
 
@@ -52,6 +53,6 @@ class TemporaryFile(StoredFile):
         return {"model_path": self.name} if self.path.exists() else {"model_content": self.contents()[:]}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with self._lock, atomic_file(path) as target:
+        with self._lock, atomic_file(path, TFLITE) as target:
             self._file.seek(0)
             shutil.copyfileobj(self._file, target, 1 << 20)

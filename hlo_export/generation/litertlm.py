@@ -16,6 +16,7 @@ from hlo_export.generation import contract, templates
 from hlo_export.generation.contract import CAPACITY, MASK, NEW, Notes
 from hlo_export.interface.atomic import atomic_file
 from hlo_export.interface.extras import optional
+from hlo_export.interface.formats import LITERTLM
 from lowering.ir import FLOAT32, Builder
 from lowering.passes.rewriter import Rewriter
 from shape_inference import symbol
@@ -85,7 +86,7 @@ def save(model: TFLiteModel, tokenizer: Any, path: str | os.PathLike[str]) -> No
         builder.add_llm_metadata(str(metadata))
         builder.add_hf_tokenizer(str(words))
         builder.add_tflite_model(str(graph), packing.TfLiteModelType.PREFILL_DECODE)
-        with atomic_file(path) as file:
+        with atomic_file(path, LITERTLM) as file:
             builder.build(file)
 
 

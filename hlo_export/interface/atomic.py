@@ -11,12 +11,9 @@ from typing import BinaryIO, TypeVar
 from filelock import FileLock
 
 from hlo_export.errors import ExportError
+from hlo_export.interface.formats import FileFormat, FolderFormat, SaveError
 
 T = TypeVar("T")
-
-
-class SaveError(ExportError, OSError):
-    """An artifact could not be written."""
 
 
 def hidden_beside(target: Path, role: str) -> Path:
@@ -53,17 +50,37 @@ def publish(staged: Path, target: Path) -> None:
     for file in filter(Path.is_file, [staged, *staged.rglob("*")]):
         with file.open("r+b") as opened:  # Windows flushes only what is open for writing
             os.fsync(opened.fileno())
+    _inherit_permissions(staged, target)
     staged.replace(target)
 
 
+def _inherit_permissions(staged: Path, earlier: Path) -> None:
+    """A private artifact stays private."""
+    with suppress(OSError):  # there is no earlier one, or the file system has no permissions
+        shutil.copymode(earlier, staged)
+
+
 @contextmanager
-def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic_file(path: str | os.PathLike[str], kind: FileFormat) -> Iterator[BinaryIO]:
     """An open file that takes the place of `path` once the block ends without an error."""
-    target = Path(os.path.realpath(path))
+    target = kind.target(path)
     with staging(target, path) as folder:
+        kind.require_replaceable(target)
         with (folder / "new").open("wb") as file:
             yield file
         publish(folder / "new", target)
+
+
+@contextmanager
+def atomic_folder(path: str | os.PathLike[str], kind: FolderFormat) -> Iterator[Path]:
+    """An empty folder that takes the place of `path` once the block ends without an error."""
+    target = kind.target(path)
+    with staging(target, path) as folder:
+        (folder / "new").mkdir()
+        kind.require_replaceable(target)
+        yield folder / "new"
+        kind.require_replaceable(target)  # a file may have arrived during a long save
+        _replace_folder(folder / "new", target)
 
 
 def set_aside(folder: Path) -> Path:
@@ -71,10 +88,11 @@ def set_aside(folder: Path) -> Path:
     return hidden_beside(Path(os.path.realpath(folder)), "previous")
 
 
-def replace_folder(staged: Path, folder: Path) -> None:
+def _replace_folder(staged: Path, folder: Path) -> None:
     """`publish`, within `staging`, for a folder that may exist."""
     previous = set_aside(folder)
     if folder.exists():
+        _inherit_permissions(staged, folder)
         shutil.rmtree(previous, ignore_errors=True)
         folder.rename(previous)
     try:

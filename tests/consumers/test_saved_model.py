@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ from click.testing import CliRunner
 from torch import nn
 from torch.export import Dim
 
-from hlo_export import ExportError, export_to_stablehlo, to_saved_model, to_tflite, xla
+from hlo_export import ExportError, SizeLimitWarning, export_to_stablehlo, to_saved_model, to_tflite, xla
 from hlo_export.cli import main
 from tests.harness import Function
 from tests.harness.foreign import exported
@@ -79,7 +80,7 @@ def test_state_goes_in_and_comes_out(tmp_path):
         results = call(input=x, **state)
         state = {name: results.pop(f"{name}_updated") for name in state}
         torch.testing.assert_close(*results.values(), model(x), atol=1e-3, rtol=1e-3)
-    torch.testing.assert_close(list(state.values()), list(model.buffers()))
+    torch.testing.assert_close(state, dict(model.named_buffers()))
 
 
 def test_sizes_that_depend_on_values_and_checks(tmp_path):
@@ -119,3 +120,32 @@ def test_another_folder_is_left_alone(tmp_path):
     with pytest.raises(ExportError, match="left alone"):
         to_saved_model(exported(jnp.sin, "2"), tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_names_that_differ_only_by_case(tmp_path):
+    class Product(nn.Module):
+        def forward(self, A, a, A_1):
+            return A @ a + A_1
+
+    args = torch.randn(3, 2), torch.randn(2), torch.randn(3)
+    call, _ = saved(Product(), args, None, tmp_path / "m")
+    torch.testing.assert_close(*call(A=args[0], a_1=args[1], A_1_1=args[2]).values(), Product()(*args))
+
+
+@pytest.mark.parametrize("name", ["assets/vocabulary.txt", "variables/.notes", ".git"])
+def test_a_file_that_was_added_is_left_alone(tmp_path, name):
+    to_saved_model(function := exported(jnp.sin, "2"), tmp_path)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ExportError, match=f"holds {name}"):
+        to_saved_model(function, tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_it_holds_no_folder_of_its_author(tmp_path):
+    model = Function(lambda x, ids: x.narrow(0, 0, len(ids))[ids])
+    shapes = (({0: N}, {0: Dim("m", min=1, max=9)}),)
+    with pytest.warns(SizeLimitWarning):
+        saved(model, (torch.ones(5), torch.tensor([0, 1])), shapes, tmp_path / "m")
+    data = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    for folder in (Path(__file__).parents[2], tmp_path, Path(tf.__file__).parent):
+        assert bytes(folder) not in data

@@ -2,11 +2,11 @@
 
 import mmap
 import os
-from pathlib import Path
 from typing import Any
 
 from hlo_export.errors import FormatError
 from hlo_export.interface.atomic import atomic_file
+from hlo_export.interface.formats import TFLITE, user_path
 from hlo_export.runtime.litert.runner import Runner
 from lowering.tflite import packages
 
@@ -21,7 +21,7 @@ class StoredFile:
     def read(path: str | os.PathLike[str]) -> "StoredFile":
         """Any file, unchecked."""
         try:
-            return StoredFile(Path(path).read_bytes(), os.fspath(path))
+            return StoredFile(user_path(path).read_bytes(), os.fspath(path))
         except OSError as error:
             raise FormatError(f"cannot read {os.fspath(path)}: {error.strerror}") from error
 
@@ -44,5 +44,5 @@ class StoredFile:
         return {"model_content": self._contents}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with atomic_file(path) as target:
+        with atomic_file(path, TFLITE) as target:
             target.write(self._contents)

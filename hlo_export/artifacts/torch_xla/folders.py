@@ -11,12 +11,12 @@ import numpy as np
 from numpy.lib import format as npy
 
 from hlo_export.errors import FormatError, NotFoundError
-from hlo_export.interface.atomic import SaveError, read_whole, replace_folder, set_aside, staging
+from hlo_export.interface.atomic import atomic_folder, read_whole, set_aside
+from hlo_export.interface.formats import LITTER, FolderFormat, user_path
 from lowering.ir import dtypes
 
 _FUNCTIONS, _DATA, _CONSTANTS, _SOURCE = "functions", "data", "constants", "hlo_export.mlirbc"
 _SUFFIXES = (".meta", ".bytecode", ".mlir")
-_LITTER = ".DS_Store"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,8 @@ def has_functions(folder: Path) -> bool:
 
 
 def read(path: str | os.PathLike[str]) -> Bundle:
-    return read_whole(Path(path), lambda: _read(Path(path)))
+    folder = user_path(path)
+    return read_whole(folder, lambda: _read(folder))
 
 
 def _read(folder: Path) -> Bundle:
@@ -71,7 +72,7 @@ def _inside(folder: Path, file: Path) -> Path:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if entry.name != _LITTER)
+    return sorted(entry for entry in folder.iterdir() if entry.name != LITTER)
 
 
 def _files(folder: Path, part: str) -> Iterator[Path]:
@@ -104,31 +105,31 @@ def _array(path: Path) -> np.ndarray:
     return np.array(mapped).view(dtype)
 
 
-def _is_bundle(folder: Path) -> bool:
-    """Whether replacing the folder would lose nothing but a bundle."""
+def _is_weight(file: Path) -> bool:
+    """A weight is in numpy's format, but lacks the suffix that `np.save` gives a user's array."""
+    if not file.is_file() or file.suffix.lower() == ".npy":
+        return False
+    with file.open("rb") as opened:
+        return opened.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
 
-    def is_array(file: Path) -> bool:
-        with file.open("rb") as opened:
-            return opened.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
 
-    def belongs(entry: Path) -> bool:
-        if entry.name == _SOURCE:
-            return entry.is_file()
-        if entry.name not in (_FUNCTIONS, _DATA, _CONSTANTS) or not entry.is_dir():
-            return False
-        fits = (lambda file: file.suffix in _SUFFIXES) if entry.name == _FUNCTIONS else is_array
-        return all(file.is_file() and fits(file) for file in _entries(entry))
+def _parts(folder: Path) -> set[Path]:
+    metas = list(folder.glob(f"{_FUNCTIONS}/*.meta"))
+    if not metas:
+        return set()
+    found = {folder / _SOURCE, folder / _FUNCTIONS}
+    found.update(meta.with_suffix(suffix) for meta in metas for suffix in _SUFFIXES)
+    for arrays in filter(Path.is_dir, (folder / _DATA, folder / _CONSTANTS)):
+        found.update([arrays, *filter(_is_weight, arrays.iterdir())])
+    return found
 
-    return has_functions(folder) and all(map(belongs, _entries(folder)))
+
+_FORMAT = FolderFormat("a torch_xla bundle", "", _parts)
 
 
 def write(bundle: Bundle, path: str | os.PathLike[str]) -> None:
-    folder = Path(os.path.realpath(path))
-    with staging(folder, path) as staged:
-        if folder.exists() and not (folder.is_dir() and (not _entries(folder) or _is_bundle(folder))):
-            raise SaveError(f"{folder} holds more than a bundle, so it is left alone; choose another path")
-        _fill(staged / "new", bundle)
-        replace_folder(staged / "new", folder)
+    with atomic_folder(path, _FORMAT) as folder:
+        _fill(folder, bundle)
 
 
 def _fill(folder: Path, bundle: Bundle) -> None:

@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 
 from hlo_export.interface.atomic import atomic_file
+from hlo_export.interface.formats import FileFormat
 
 MOST_BYTES = 1 << 30
-_SUFFIX = ".executable"
+_FORMAT = FileFormat("an executable", ".executable")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -22,7 +23,7 @@ def _folder() -> Path | None:
 def entry_for(code: bytes, compiler: str) -> Path | None:
     """Where the executable of `code` belongs. `compiler` describes all else that shapes it."""
     folder = _folder()
-    return folder and folder / (hashlib.sha256(compiler.encode() + code).hexdigest() + _SUFFIX)
+    return folder and folder / (hashlib.sha256(compiler.encode() + code).hexdigest() + _FORMAT.suffix)
 
 
 def _digest(entry: Path, executable: bytes) -> bytes:
@@ -44,14 +45,14 @@ def read(entry: Path) -> bytes | None:
 def write(entry: Path, executable: bytes) -> None:
     with contextlib.suppress(OSError):
         entry.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with atomic_file(entry) as file:
+        with atomic_file(entry, _FORMAT) as file:
             file.write(_digest(entry, executable) + executable)
         _drop_least_used(entry.parent)
 
 
 def _drop_least_used(folder: Path) -> None:
     entries = {}
-    for entry in folder.glob(f"*{_SUFFIX}"):
+    for entry in folder.glob("[0-9a-f]" * 2 * _DIGEST_BYTES + _FORMAT.suffix):  # other files are the user's
         with contextlib.suppress(FileNotFoundError):  # another process dropped it
             entries[entry] = entry.stat()
     total = 0

@@ -189,7 +189,7 @@ def test_our_own_bytecode_has_a_checksum(static, tmp_path):
 
 
 def test_replaces_a_bundle_but_nothing_else(static, theirs):
-    (notes := theirs / "data" / "notes.txt").write_text("mine")
+    (notes := theirs / "data" / "notes").write_text("mine")
     before = contents(theirs)
     for path in (theirs, notes, theirs.parent):
         with pytest.raises(ExportError, match="left alone"):
