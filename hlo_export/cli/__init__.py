@@ -121,6 +121,11 @@ def _conversion(declaration: Any) -> Any:
     help="For a Hugging Face model, in place of --shape. A .litertlm file is for generation.",
 )
 @click.option("--max-length", type=click.IntRange(2), metavar="TOKENS", help="The longest text of a task.")
+@click.option(
+    "--prepared-text",
+    is_flag=True,
+    help="For embedding: you apply the checkpoint's default prompt and lower-casing before you tokenise.",
+)
 @_model_class
 @_weights
 @_conversion

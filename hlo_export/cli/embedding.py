@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from hlo_export.errors import ExportError
+from hlo_export.errors import ExportError, FormatError
+from hlo_export.generation import exporting
 from hlo_export.interface.extras import optional
 
 # In the order in which they are joined, with the keys that older checkpoints use.
@@ -19,26 +20,74 @@ _MODES = {
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
+_USUAL_LENGTH = 2048  # tokens
+_NO_LIMIT = 10**9  # a tokenizer without a limit states a huge one
+_IN_PYTHON = "  fix: pool in Python, as examples/sentence_encoder.py does"
+# Older checkpoints name the Transformer stage's settings after its architecture.
+_ARCHITECTURES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
 def _settings(checkpoint: str, name: str) -> Any:
     try:
         path = optional("transformers.utils", "generation").cached_file(checkpoint, name)
     except OSError:
-        return None
-    return json.loads(Path(path).read_bytes())
+        return {}
+    try:
+        return json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise FormatError(f"{name} of {checkpoint} is not valid JSON: {error}") from error
 
 
-def longest_text(checkpoint: str) -> int | None:
-    return (_settings(checkpoint, "sentence_bert_config.json") or {}).get("max_seq_length")
+def _transformer_settings(checkpoint: str) -> dict[str, Any]:
+    found = (_settings(checkpoint, f"sentence_{name}_config.json") for name in _ARCHITECTURES)
+    return next(filter(None, found), {})
+
+
+def _positions(model: Any) -> int | None:
+    """RoBERTa and its kin count positions from the row after the padding's, so they have fewer than rows."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
+        return table.num_embeddings - table.padding_idx - 1
+    return exporting.longest(model)
+
+
+def longest_text(model: Any, checkpoint: str, wanted: int | None) -> int:
+    """The length that the user wants, or else the one at which sentence-transformers cuts a text."""
+    positions = _positions(model)
+    if wanted and positions and wanted > positions:
+        raise ExportError(f"--max-length is {wanted}, but the model has only {positions} positions")
+    stated = (
+        wanted
+        or _transformer_settings(checkpoint).get("max_seq_length")
+        or _settings(checkpoint, "tokenizer_config.json").get("model_max_length")
+    )
+    return min((int(n) for n in (stated, positions) if n and n < _NO_LIMIT), default=_USUAL_LENGTH)
+
+
+def require_plain_text(checkpoint: str) -> None:
+    """The artifact takes token ids, so it cannot do what sentence-transformers does to a text before that."""
+    settings, steps = _settings(checkpoint, "config_sentence_transformers.json"), []
+    if prompt := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
+        steps.append(f"puts the default prompt {prompt!r} before each text")
+    if _transformer_settings(checkpoint).get("do_lower_case"):
+        tokenizers = optional("transformers", "generation").AutoTokenizer
+        tokenizer = tokenizers.from_pretrained(checkpoint, trust_remote_code=False)
+        if tokenizer.encode("The A") != tokenizer.encode("the a"):
+            steps.append("turns each text to lower case")
+    if steps:
+        raise ExportError(
+            f"sentence-transformers {' and '.join(steps)}, which the tokenizer alone does not\n"
+            "  fix: do the same before you tokenise, and say so with --prepared-text"
+        )
 
 
 def _pooled(mode: str, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    places = torch.arange(1, mask.shape[1] + 1)[:, None]
+    """The padding may be on either side."""
+    places = (mask.cumsum(1) > 0).to(mask.dtype).cumsum(1)  # 1 at the first real token
     if mode == "cls":
-        return states[:, 0]
+        return states.masked_fill(places != 1, 0).sum(1)
     if mode == "max":
-        return states.masked_fill(mask == 0, -1e9).amax(1)
+        return states.masked_fill(mask == 0, -torch.inf).amax(1)
     if mode == "lasttoken":
         return (states * mask * (places == (places * mask).amax(1, keepdim=True))).sum(1)
     weights = mask * places if mode == "weightedmean" else mask
@@ -46,26 +95,54 @@ def _pooled(mode: str, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor
     return (states * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
+def _pooling_modes(checkpoint: str, folder: str) -> list[str]:
+    settings = _settings(checkpoint, f"{folder}/config.json")
+    switched_on = [mode for mode, key in _MODES.items() if settings.get(f"pooling_mode_{key}")]
+    named = settings.get("pooling_mode") or switched_on or "mean"
+    modes = [named] if isinstance(named, str) else named
+    if not settings or not _MODES.keys() >= set(modes) or settings.get("include_prompt") is False:
+        raise ExportError(f"{checkpoint} pools in a way that is not covered: {settings}\n{_IN_PYTHON}")
+    return modes
+
+
+def _require_plain_transformer(checkpoint: str) -> None:
+    """Some settings make sentence-transformers build another model, or pool another of its outputs."""
+    settings = _transformer_settings(checkpoint)
+    text = settings.get("modality_config", {}).get("text", {})
+    unusual = {
+        "transformer_task": settings.get("transformer_task", "feature-extraction") != "feature-extraction",
+        "modality_config": text.get("method_output_name", "last_hidden_state") != "last_hidden_state",
+        "config_args": settings.get("config_args"),
+        "config_kwargs": settings.get("config_kwargs"),
+    }
+    for key in filter(unusual.get, unusual):
+        raise ExportError(f"{checkpoint} has {key} = {settings[key]}, which is not covered\n{_IN_PYTHON}")
+
+
+def _normalizes_embedding(checkpoint: str, folder: str) -> bool:
+    """The stage may be set to work on the tokens' states instead."""
+    settings = _settings(checkpoint, f"{folder}/config.json")
+    return (settings.get("module_output_name") or settings.get("module_input_name")) in (
+        None,
+        "sentence_embedding",
+    )
+
+
 class Embedder(torch.nn.Module):
     def __init__(self, model: Any, checkpoint: str) -> None:
         super().__init__()
-        listed = _settings(checkpoint, "modules.json") or []
+        listed = _settings(checkpoint, "modules.json")
         stages = [stage["type"].rpartition(".")[2] for stage in listed]
         if stages not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
             found = (
                 f"has the stages {', '.join(stages)}" if stages else "has no modules.json to say how it pools"
             )
-            raise ExportError(
-                f"{checkpoint} {found}\n  fix: pool in Python, as examples/sentence_encoder.py does"
-            )
-        settings = _settings(checkpoint, f"{listed[1]['path']}/config.json") or {}
-        named = settings.get("pooling_mode") or [
-            m for m, key in _MODES.items() if settings.get(f"pooling_mode_{key}")
-        ]
-        self.modes = [named] if isinstance(named, str) else named
-        if not self.modes or not _MODES.keys() >= set(self.modes) or settings.get("include_prompt") is False:
-            raise ExportError(f"{checkpoint} pools in a way that is not covered: {settings}")
-        self.model, self.is_normalized = model, "Normalize" in stages
+            raise ExportError(f"{checkpoint} {found}\n{_IN_PYTHON}")
+        _require_plain_transformer(checkpoint)
+        self.model = model
+        self.modes = _pooling_modes(checkpoint, listed[1]["path"])
+        self.is_normalized = "Normalize" in stages and _normalizes_embedding(checkpoint, listed[2]["path"])
+        self.width = _settings(checkpoint, "config_sentence_transformers.json").get("truncate_dim")
 
     def example(self) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.ones(2, 3, dtype=torch.int64), torch.ones(2, 3, dtype=torch.int64)
@@ -74,4 +151,6 @@ class Embedder(torch.nn.Module):
         states = self.model.base_model(input_ids=input_ids, attention_mask=attention_mask)[0]
         mask = attention_mask[..., None].to(states.dtype)
         embedding = torch.cat([_pooled(mode, states, mask) for mode in self.modes], 1)
-        return {"embedding": F.normalize(embedding) if self.is_normalized else embedding}
+        if self.is_normalized:
+            embedding = F.normalize(embedding)
+        return {"embedding": embedding[:, : self.width]}  # sentence-transformers cuts after it normalises

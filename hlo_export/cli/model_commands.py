@@ -13,7 +13,7 @@ from click.core import ParameterSource
 import hlo_export
 from hlo_export.artifacts.bundle import BUNDLE
 from hlo_export.artifacts.loading import load_artifact
-from hlo_export.cli import flags, tasks
+from hlo_export.cli import embedding, flags, tasks
 from hlo_export.cli.console import progress
 from hlo_export.cli.file_commands import convert_to_file, converted
 from hlo_export.cli.outputs import checked_format
@@ -41,6 +41,7 @@ def export(
     trust_small_sizes: bool,
     task: str | None,
     max_length: int | None,
+    prepared_text: bool,
     **conversion: Any,
 ) -> None:
     inputs = parse_inputs(shapes, dims)
@@ -55,6 +56,8 @@ def export(
     flags.parse_buckets(conversion["buckets"])
     task = task or ("generation" if kind is LITERTLM else None)
     _require_fit(task, kind, bool(shapes or dims), max_length)
+    if prepared_text and task != "embedding":
+        raise ExportError("--prepared-text is for --task embedding")
     with progress("Loading the model"):
         loaded = load_source(source, model_class, weights)
     checkpoint = os.path.expanduser(source if os.path.exists(source) else source.strip())
@@ -62,6 +65,8 @@ def export(
         _export_for_generation(checkpoint, loaded, output, kind, max_length, verify, conversion)
         return
     if task == "embedding":
+        if not prepared_text:
+            embedding.require_plain_text(checkpoint)
         with progress("Exporting"):
             program = tasks.for_embedding(checkpoint, loaded, max_length, dynamism)
     else:

@@ -65,8 +65,8 @@ def with_tokenizer(programs: Mapping[str, Program], loaded: Source, processor: A
 
 def for_embedding(checkpoint: str, loaded: Source, max_length: int | None, dynamism: str) -> Program:
     embedder = Embedder(model := _stock(loaded), checkpoint).eval()
-    most = longest_text(checkpoint) or exporting.longest(model) or _USUAL_LENGTH
-    axes = {0: Dim("batch", min=1, max=_MOST_TEXTS), 1: Dim("tokens", min=1, max=max_length or most)}
+    most = longest_text(model, checkpoint, max_length)
+    axes = {0: Dim("batch", min=1, max=_MOST_TEXTS), 1: Dim("tokens", min=1, max=most)}
     program = hlo_export.export_to_stablehlo(
         embedder, embedder.example(), dynamic_shapes=(axes, axes), dynamism=dynamism
     )

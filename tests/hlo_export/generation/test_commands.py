@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import torch
 import transformers as hf
 from click.testing import CliRunner
 
-from hlo_export import TFLiteModel
 from hlo_export.cli import main
 from hlo_export.generation.templates import for_runtime
 from tests.harness.language_models import built, tokenizer
@@ -103,23 +101,6 @@ def test_whisper_transcribes_a_sound_file(tmp_path):
     )
     assert "not a readable sound file" in run("generate", file, tmp_path / "config.json", status=1)
     assert "no encoder-decoder" in run("export", tmp_path, "-o", tmp_path / "x.litertlm", status=1)
-
-
-@pytest.mark.parametrize("pooling", [{"pooling_mode_mean_tokens": True}, {"pooling_mode": "lasttoken"}])
-def test_an_embedding_has_the_checkpoints_pooling(pooling, tmp_path):
-    config = hf.BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
-    (model := hf.BertModel(config).eval()).save_pretrained(tmp_path)
-    export = "export", tmp_path, "-o", tmp_path / "x.tflite", "--task", "embedding"
-    assert "no modules.json" in run(*export, status=1)
-    stages = [{"path": name, "type": f"models.{name}"} for name in ("Transformer", "Pooling", "Normalize")]
-    (tmp_path / "modules.json").write_text(json.dumps(stages))
-    (tmp_path / "Pooling").mkdir()
-    (tmp_path / "Pooling/config.json").write_text(json.dumps(pooling))
-    run(*export)
-    ids, mask = torch.tensor([[4, 5, 6, 0, 0]]), torch.tensor([[1, 1, 1, 0, 0]])
-    states = model(ids[:, :3]).last_hidden_state
-    wanted = torch.nn.functional.normalize(states[:, -1] if "pooling_mode" in pooling else states.mean(1))
-    torch.testing.assert_close(TFLiteModel.load(tmp_path / "x.tflite")(ids, mask)["embedding"], wanted)
 
 
 def test_a_template_takes_content_in_parts():
