@@ -11,6 +11,7 @@ import torch
 from hlo_export.errors import ExportError
 
 _RANDOM = ("none", "random")
+_TIMM_SOURCES = ("hf_hub:", "hf-hub:", "local-dir:")
 
 
 def names_a_model(library: str, name: str) -> bool:
@@ -51,14 +52,26 @@ def _from_torchvision(torchvision: Any, name: str, weights: str | None) -> torch
     if weights and weights.lower() in _RANDOM:
         has_backbone = "weights_backbone" in inspect.signature(models.get_model_builder(name)).parameters
         return models.get_model(name, weights=None, **({"weights_backbone": None} if has_backbone else {}))
+    if name.startswith("quantized_"):
+        raise ExportError(
+            f"the checkpoints of {name} are packed for PyTorch's own int8 kernels\n"
+            f"  fix: export torchvision:{name.removeprefix('quantized_')} to a .tflite file, with --quantize"
+        )
     checkpoints = models.get_model_weights(name).__members__
     chosen = _one_of(checkpoints, (weights or "DEFAULT").rpartition(".")[2], f"{name} checkpoint")
     return models.get_model(name, weights=checkpoints[chosen])
 
 
 def _from_timm(timm: Any, name: str, weights: str | None) -> torch.nn.Module:
+    if name.startswith(_TIMM_SOURCES):
+        if weights and weights.lower() not in _RANDOM:
+            raise ExportError(f"{name} is one checkpoint, so --weights can only be none")
+        return timm.create_model(name, pretrained=not weights)
     name, _, tag = name.partition(".")
-    name, tag = _one_of(timm.list_models(), name, "timm model"), weights or tag
+    renamed = timm.models.get_deprecated_models()
+    name = _one_of([*timm.list_models(), *renamed], name, "timm model")
+    name, _, former_tag = renamed.get(name, name).partition(".")
+    tag = weights or tag or former_tag
     if tag.lower() in _RANDOM:
         return timm.create_model(name)
     tags = [each.partition(".")[2] for each in timm.list_pretrained(f"{name}.*")]

@@ -25,6 +25,11 @@ from hlo_export.errors import ExportError, FormatError
 _CALLABLE = re.compile(r"(.+):\s*([^\W\d][\w.]*)")
 _HOLDS_INTEGERS = re.compile(r"(^|_)(ids|attention_mask|tokens|labels|positions?)$")
 _MOST_NAMED = 6
+# What stock checkpoints carry and their own class never reads: heads of pretraining, and former buffers.
+_USUAL_SURPLUS = re.compile(
+    r"(^|\.)(pooler|seq_relationship|cls\.predictions)\."
+    r"|\.(version|num_batches_tracked|_float_tensor|position_ids|inv_freq|masked_bias|(attn|attention)\.bias)$"
+)
 
 
 @dataclass
@@ -180,13 +185,32 @@ def _from_transformers(name: str, model_class: str | None) -> Source:
     except (OSError, ValueError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise ExportError(f"cannot load {name} as a Hugging Face model id or folder: {reason}") from error
-    built = type(model).__name__
-    if report["unexpected_keys"] and not model_class and built != wanted:
-        raise ExportError(
-            f"transformers has no class {wanted}, and {built} would drop {_some(report['unexpected_keys'])}\n"
-            "  fix: name a class with --model-class, or build the model in Python, as in nets.py:build"
-        )
+    if not model_class:
+        _require_its_own_class(config, type(model).__name__, report["unexpected_keys"])
     return Source(TensorsOnly(model).eval(), untrained=set(report["missing_keys"]))
+
+
+def _require_its_own_class(config: Any, built: str, surplus: Collection[str]) -> None:
+    """Raise an error if the checkpoint shows that it was made for another model than `built`."""
+    named = (config.architectures or [None])[0]
+    if named == built:
+        surplus = [key for key in surplus if not _USUAL_SURPLUS.search(key)]
+    classes = getattr(config, "auto_map", None) or {}
+    own_code = sorted({code for kind, code in classes.items() if kind.startswith("AutoModel")})
+    choice = f"give --model-class {built} to export it all the same"
+    if own_code:
+        problem = f"the checkpoint has its own code, {_some(own_code)}, which may differ from {built}"
+    elif not surplus:
+        return
+    elif named == built:
+        problem = f"{built} would drop {_some(surplus)}, so the checkpoint may be another model's"
+    else:
+        cause = f"transformers has no class {named}" if named else "the checkpoint's config names no class"
+        problem, choice = (
+            f"{cause}, and {built} would drop {_some(surplus)}",
+            "name a class with --model-class",
+        )
+    raise ExportError(f"{problem}\n  fix: {choice}, or build the model in Python, as in nets.py:build")
 
 
 def _some(names: Iterable[str]) -> str:

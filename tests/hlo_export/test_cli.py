@@ -328,3 +328,40 @@ def test_another_producers_module_gets_names_and_bounds(tmp_path):
         run("run", artifact, tmp_path / "x.npy", "-o", tmp_path / "y.npy")
         np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), 2 * x)
     assert "--no-winograd is for a .tflite" in run("convert", source, "-o", "a.savedmodel", *flags, status=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architectures": None}, "config names no class, and BertModel would drop classifier.bias"),
+        ({"architectures": ["BertModel"]}, "BertModel would drop classifier.bias"),
+        ({"num_hidden_layers": 1}, "would drop bert.encoder.layer.1."),
+        ({"auto_map": {"AutoModel": "nets.Mine"}}, "its own code, nets.Mine"),
+        ({"auto_map": {"AutoTokenizer": ["words.Mine", None]}}, None),
+    ],
+)
+def test_a_checkpoint_of_another_model_is_not_taken_for_the_stock_class(tmp_path, change, message):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=30, **sizes)
+    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), **change}))
+    export = "export", tmp_path, "-o", tmp_path / "out", "--shape", "input_ids=1,4"
+    if message:
+        assert message in run(*export, status=1)
+        export += "--model-class", "BertForSequenceClassification"
+    run(*export)
+    assert "logits: float32[1, 2]" in run("inspect", tmp_path / "out")
+
+
+def test_the_heads_of_pretraining_may_be_left_over(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertForPreTraining(transformers.BertConfig(vocab_size=30, **sizes)).save_pretrained(tmp_path)
+    file = tmp_path / "config.json"
+    file.write_text(file.read_text().replace("BertForPreTraining", "BertForMaskedLM"))
+    run("export", tmp_path, "-o", tmp_path / "out", "--shape", "input_ids=1,4")
+    assert "logits: float32[1, 4, 30]" in run("inspect", tmp_path / "out")
