@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -61,7 +63,8 @@ class Device:
         if self.given is None or not x.numel() or x.is_cpu != self.is_cpu:
             return jaxlib.put(dtypes.to_numpy(x), self.target)
         x = x.detach().resolve_conj().resolve_neg().contiguous()
-        with jax.enable_x64(True):
+        # PyTorch lends a tensor only while its device is the current one.
+        with jax.enable_x64(True), sys.modules["torch"].cuda.device_of(x):
             return jax.dlpack.from_dlpack(x.clone() if x.data_ptr() % _ALIGNMENT else x, self.target)
 
     def fetch(self, buffer: Any) -> Any:
@@ -91,14 +94,22 @@ class Device:
     def compile(self, code: bytes) -> Any:
         """From the cache on disk, if it is there."""
         devices = [self.target]
-        entry = cache.entry_for(code, f"{jaxlib.compiler_identity(devices)} {self.target.id} {_CPU_OPTIONS}")
+        entry = self._cache_entry(code)
         if entry and (stored := cache.read(entry)):
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 return self.client.deserialize_executable(stored, devices, self._options())
         executable = self._compiled(code)
         if entry:
-            cache.write(entry, executable.serialize())
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # not every backend can serialise
+                cache.write(entry, executable.serialize())
         return executable
+
+    def _cache_entry(self, code: bytes) -> Path | None:
+        try:
+            compiler = jaxlib.compiler_identity([self.target])
+        except jax.errors.JaxRuntimeError:  # this backend cannot describe its hardware, so nothing is shared
+            return None
+        return cache.entry_for(code, f"{compiler} {self.target.id} {_CPU_OPTIONS}")
 
     def _compiled(self, code: bytes) -> Any:
         if _compiler.setdefault("process", os.getpid()) != os.getpid():

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import pytest
 
 from hlo_export.runtime.xla import cache, jaxlib
@@ -61,3 +62,14 @@ def test_writers_at_once_keep_it_whole_and_bounded(folder, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(use, range(60)))
     assert 0 < sum(entry.stat().st_size for entry in folder.iterdir()) <= 3500
+
+
+def test_a_backend_that_cannot_describe_itself_or_serialise_still_compiles(folder, compilations, monkeypatch):
+    def unimplemented(*arguments):
+        raise jax.errors.JaxRuntimeError("UNIMPLEMENTED")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jaxlib.xla_client, "get_topology_for_devices", unimplemented)
+        assert [compilations(), compilations()] == [1, 1]
+    monkeypatch.setattr(jaxlib.xla_client.LoadedExecutable, "serialize", unimplemented)
+    assert [compilations(), compilations()] == [1, 1]
