@@ -1,6 +1,7 @@
 """Finding the device that JAX has for some tensors. Nothing here imports torch."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -17,6 +18,8 @@ _PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
 
 def _jax_device(place: Any) -> Any:
     if place.type in _PLATFORMS:
+        # As it starts, JAX would otherwise take three quarters of the memory of a GPU that PyTorch is using.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         with contextlib.suppress(RuntimeError):  # JAX has no such plugin
             found = jax.local_devices(backend=_PLATFORMS[place.type])
             return next((each for each in found if each.local_hardware_id == (place.index or 0)), None)
