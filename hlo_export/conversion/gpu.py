@@ -17,6 +17,7 @@ from lowering.ir.names import claim
 from lowering.passes.checks import light_checks
 from lowering.passes.padding import capped
 from lowering.passes.padding.partial import pad_dims, padded_axes
+from lowering.passes.python_floats import in_float32, with_float32_checks
 from lowering.passes.refine import refine
 from lowering.passes.unroll import without_control_flow
 from lowering.tflite import profiles
@@ -36,6 +37,8 @@ def draft(modules: Mapping[str, Module], profile: Profile, chosen: Chosen) -> Dr
     ]
     if unknown := [name for name in chosen or {} if name not in known]:
         raise ExportError(f"there is no Dim named {unknown[0]!r}; the Dims are {', '.join(known) or 'none'}")
+    checks = host_checks({name: with_float32_checks(module) for name, module in modules.items()})
+    modules = {name: in_float32(module) for name, module in modules.items()}
     signatures = {name: Signature.of(module) for name, module in modules.items()}
     entries, counted, buckets, keys = {}, {}, {}, set(modules)
     for name, module in modules.items():
@@ -47,7 +50,7 @@ def draft(modules: Mapping[str, Module], profile: Profile, chosen: Chosen) -> Dr
         stored, buckets[name] = _padded(name, module, profile, chosen, axes, keys)
         entries.update(stored)
     state = {name: module.state for name, module in modules.items()}
-    on_device = profile.name, buckets, host_checks(modules)
+    on_device = profile.name, buckets, checks
     description = Description(signatures, state, True, None, None, False, counted, *on_device)
     return Draft(entries, description)
 

@@ -4,7 +4,8 @@ A formula keeps each of Python's operations as a node, since reordering them wou
 """
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,16 @@ import torch
 
 from hlo_export.capture.tracing.path import Path
 from lowering.aten.numbers import rounding
+from lowering.aten.numbers.evaluation import Computation
+from lowering.aten.numbers.failures import failures_of
+from lowering.aten.numbers.operations import compute_on_arrays
+from lowering.aten.numbers.precision import estimate
 from lowering.aten.numbers.symbols import NotASize, Symbols
 from lowering.aten.rules.indexing.items import item
-from lowering.ir import RuntimeScalar
+from lowering.ir import RuntimeScalar, Tensor
 from lowering.library.scaling import scaled_size
-from shape_inference import Size, le, maximum, minimum, names_in
+from lowering.library.softfloat import storage
+from shape_inference import Condition, Size, all_of, le, maximum, minimum, names_in
 
 _KINDS = {"CeilToInt": "ceil", "RoundToInt": "round"}
 _function = functools.cache(sympy.Function)
@@ -37,8 +43,8 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
 
     The result may be cut off at `most`.
     """
-    if reads_values(symbols, expression):
-        return item(b, b.tensor(symbols.value(expression, int), torch.int64))
+    if reads_values(symbols, expression) or _reads_unbounded_items(b, symbols, expression):
+        return item(b, symbols.computation(expression, int)(b, torch.int64))
     try:
         return symbols.size(expression)
     except NotASize:
@@ -59,6 +65,12 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
     guess = inside.guess(expression) if inside.is_fraction(expression.args[0]) else table.line()
     size = table.size(guess)
     return rounding.named(b, table.looked_up(b, guess), low, high) if size is None else size
+
+
+def _reads_unbounded_items(b: Path, symbols: Symbols, expression: Any) -> bool:
+    """Whether a formula has an int that neither its range nor this path's tests keep to a size's 32 bits."""
+    sizes = [symbols.known[name] for name in expression.free_symbols]
+    return symbols.may_be_huge(expression) and not all(b.reach.proves(le(size, 2**31)) for size in sizes)
 
 
 def rounded_extreme(b: Path, symbols: Symbols, name: str, expressions: Sequence[Any]) -> Size:
@@ -94,22 +106,65 @@ def _stay_within(b: Path, table: rounding.Table) -> None:
 
 def compared(b: Path, symbols: Symbols, test: Any) -> RuntimeScalar:
     """A comparison of formulas that no short condition on the sizes stands for."""
-    if reads_values(symbols, test):
-        return symbols.value(_in_float32(test), bool)
+    if reads_values(symbols, test) or symbols.may_be_huge(test):
+        return RuntimeScalar(bool, symbols.computation(test, bool))
     table, _ = symbols.table(test)
-    _stay_within(b, table)
+    if table.beyond:
+        return RuntimeScalar(bool, symbols.computation(test, bool))
     outcome = b.convert(table.looked_up(b, 0), torch.bool)
     return RuntimeScalar(bool, lambda b, real: outcome)
 
 
-def _in_float32(test: Any) -> Any:
-    """`x.item() > 0.3` holds for the float32 nearest to 0.3, so the bound moves to where that still does."""
-    test = test.reversed if test.lhs.is_number else test
-    if not (test.lhs.is_Symbol and test.rhs.is_number):
-        return test
-    with np.errstate(over="ignore"):
-        nearest = float(np.float32(float(test.rhs)))
-    if nearest == float(test.rhs) or test.rel_op in ("==", "!="):
-        return test
-    kinds = (sympy.Ge, sympy.Gt) if test.rel_op[0] == ">" else (sympy.Lt, sympy.Le)
-    return kinds[nearest < float(test.rhs)](test.lhs, test.rhs, evaluate=False)
+def failures(b: Path, symbols: Symbols, expression: Any) -> Iterator[tuple[Condition | Tensor, Exception]]:
+    """Each error that Python may raise at a formula's last operation, after the test for when it does."""
+    for tests, error in failures_of(expression):
+        if not all(_may_hold(b, symbols, test) for test in tests):
+            continue
+        outcomes = [_outcome(b, symbols, test) for test in tests if test.free_symbols]
+        if any(isinstance(outcome, Tensor) for outcome in outcomes):
+            flags = (outcome if isinstance(outcome, Tensor) else b.truth(outcome) for outcome in outcomes)
+            yield functools.reduce(operator.and_, flags), error
+        else:
+            yield all_of(*outcomes), error
+
+
+def _may_hold(b: Path, symbols: Symbols, test: Any) -> bool:
+    if not test.free_symbols:
+        return bool(compute_on_arrays(test, {}))
+    if test.rel_op == "==" and test.rhs is sympy.oo and not reads_values(symbols, test):
+        return False
+    return estimate(symbols.computation(test, bool).formula(b), b.sizes).high > 0
+
+
+def _outcome(b: Path, symbols: Symbols, test: Any) -> Any:
+    if test.rhs is sympy.oo and not reads_values(symbols, test):
+        return all_of()  # a formula of sizes is finite
+    try:
+        return symbols.condition(test)
+    except NotASize:
+        return b.tensor(compared(b, symbols, test), torch.bool)
+
+
+# Floats that a model keeps between calls
+
+
+def float_to_array(value: float) -> np.ndarray:
+    """A float32 array of 4 elements that holds `value` exactly."""
+    return storage.to_array(value)
+
+
+def float_from_array(array: np.ndarray) -> float:
+    return storage.from_array(array)
+
+
+def loaded_float(b: Path, stored: Tensor) -> RuntimeScalar:
+    """The float in a tensor that `float_to_array` or `stored_float` filled."""
+    name = sympy.Symbol("stored")
+    return RuntimeScalar(float, Computation(name, {name: stored}, float))
+
+
+def stored_float(b: Path, symbols: Symbols, expression: Any) -> Tensor:
+    """What `float_to_array` would give for a formula or a number."""
+    if expression.is_number:
+        return b.constant(float_to_array(float(expression)))
+    return symbols.computation(expression, float).stored(b)

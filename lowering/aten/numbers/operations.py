@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,24 +12,24 @@ import sympy
 import torch
 from sympy.logic.boolalg import BooleanAtom
 
-from lowering.ir import Builder, RuntimeScalar, Tensor, Unsupported
+from lowering.ir import Builder, Tensor, Unsupported
 from lowering.library.division import floor_divide, floor_mod
+from lowering.library.softfloat import storage
 
 # Each function by its numpy name and its StableHLO name.
 _UNARY = {
     "FloorToInt": ("floor", "floor"),
-    "floor": ("floor", "floor"),
     "CeilToInt": ("ceil", "ceil"),
-    "ceiling": ("ceil", "ceil"),
     "RoundToInt": ("rint", "round_nearest_even"),
     "Abs": ("abs", "abs"),
+    "Negate": ("negative", "negate"),
     "Not": ("logical_not", "not"),
-    "OpaqueUnaryFn_sqrt": ("sqrt", "sqrt"),
-    "OpaqueUnaryFn_exp": ("exp", "exponential"),
-    "OpaqueUnaryFn_log": ("log", "log"),
-    "OpaqueUnaryFn_sin": ("sin", "sine"),
-    "OpaqueUnaryFn_cos": ("cos", "cosine"),
-    "OpaqueUnaryFn_tanh": ("tanh", "tanh"),
+    "sqrt": ("sqrt", "sqrt"),
+    "exp": ("exp", "exponential"),
+    "log": ("log", "log"),
+    "sin": ("sin", "sine"),
+    "cos": ("cos", "cosine"),
+    "tanh": ("tanh", "tanh"),
 }
 _BINARY = {
     "Add": ("add", "add"),
@@ -39,102 +40,146 @@ _BINARY = {
     "Or": ("logical_or", "or"),
     "BitwiseFn_bitwise_and": ("bitwise_and", "and"),
     "BitwiseFn_bitwise_or": ("bitwise_or", "or"),
-    "IntTrueDiv": ("true_divide", "divide"),
     "FloatTrueDiv": ("true_divide", "divide"),
-    "Pow": ("float_power", "power"),
     "FloatPow": ("float_power", "power"),
     "PowByNatural": ("power", "power"),
 }
-_DIVISIONS = {"FloorDiv": 0, "CleanDiv": 0, "Mod": 1, "PythonMod": 1}  # the part of divmod
-_COMPARISONS = {"==": "EQ", "!=": "NE", "<": "LT", "<=": "LE", ">": "GT", ">=": "GE"}
-_GIVE_INTS = ("FloorToInt", "floor", "CeilToInt", "ceiling", "RoundToInt", "TruncToInt")
-_TAKE_FLOATS = ("IntTrueDiv", "FloatTrueDiv", "FloatPow", "ToFloat", "OpaqueUnaryFn")
+_SYNONYMS = {
+    "floor": "FloorToInt",
+    "ceiling": "CeilToInt",
+    "IntTrueDiv": "FloatTrueDiv",
+    "Pow": "FloatPow",
+    "CleanDiv": "FloorDiv",
+    "Mod": "PythonMod",
+}
+DIVISIONS = ("FloorDiv", "PythonMod")  # the parts of divmod
+DIRECTIONS = {"==": "EQ", "!=": "NE", "<": "LT", "<=": "LE", ">": "GT", ">=": "GE"}
+ROUNDINGS = ("FloorToInt", "CeilToInt", "RoundToInt", "TruncToInt")
+FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh")
+TAKE_FLOATS = ("FloatTrueDiv", "FloatPow", "ToFloat", *FUNCTIONS)
 
 
-def _fold(expression: Any, leaf: Callable[[Any], Any], apply: Callable[..., Any]) -> Any:
-    if isinstance(expression, BooleanAtom):
-        return leaf(bool(expression))
-    if expression.is_number:
-        return leaf(int(expression) if expression.is_Integer else float(expression))
-    if expression.is_Symbol:
-        return leaf(expression)
-    if isinstance(expression, sympy.Piecewise):
-        *cases, (result, _) = ([_fold(part, leaf, apply) for part in case.args] for case in expression.args)
-        for value, test in reversed(cases):
-            result = apply("Where", [test, value, result])
-        return result
-    name = expression.rel_op if expression.is_Relational else type(expression).__name__
-    if name == "Pow" and expression.args[1].is_Integer and expression.args[1] > 0:
-        return apply("Mul", [_fold(expression.args[0], leaf, apply)] * int(expression.args[1]))
-    return apply(name, [_fold(argument, leaf, apply) for argument in expression.args])
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """An expression, and what each of its symbols stands for. That may be another formula."""
+
+    expression: sympy.Basic
+    leaves: Mapping[Any, Any]
+
+    def fold(self, leaf: Callable[[Any], Any], apply: Callable[..., Any]) -> Any:
+        """Evaluate it by `leaf(value)` for each number and symbol, and by `apply(name, *operands)`."""
+
+        @functools.cache
+        def value_of(part: Any) -> Any:
+            if isinstance(part, BooleanAtom):
+                return leaf(bool(part))
+            if part.is_number:
+                return leaf(int(part) if part.is_Integer else float(part))
+            if part.is_Symbol:
+                value = self.leaves[part]
+                return value.fold(leaf, apply) if isinstance(value, Formula) else leaf(value)
+            if isinstance(part, sympy.Piecewise):
+                *cases, (result, _) = (list(map(value_of, case.args)) for case in part.args)
+                for value, test in reversed(cases):
+                    result = apply("Where", test, value, result)
+                return result
+            name, arguments = operation_of(part)
+            if name in _BINARY:
+                return functools.reduce(functools.partial(apply, name), map(value_of, arguments))
+            if name == "Identity":
+                return value_of(arguments[0])
+            return apply(name, *map(value_of, arguments))
+
+        return value_of(self.expression)
 
 
-def _unknown(name: str) -> Unsupported:
+def operation_of(expression: Any) -> tuple[str, tuple[Any, ...]]:
+    """Its operands, and one name for all of PyTorch's spellings of the operation."""
+    name, arguments = type(expression).__name__, expression.args
+    if expression.is_Relational:
+        return expression.rel_op, arguments
+    if name == "Pow" and arguments[1].is_Integer and arguments[1] > 0:
+        return "Mul", arguments[:1] * int(arguments[1])
+    negates = name == "Mul" and len(arguments) == 2 and arguments[0] in (-1, sympy.Float(-1))
+    if negates and (arguments[0].is_Integer or not arguments[1].is_integer):
+        return "Negate", arguments[1:]
+    return _SYNONYMS.get(name, name.removeprefix("OpaqueUnaryFn_")), arguments
+
+
+def unknown_operation(name: str) -> Unsupported:
     return Unsupported(f"{name} of a size or an item() is not supported", "compute it on a tensor")
 
 
-def _from_math(name: str, x: np.ndarray) -> np.ndarray:
-    """NumPy's own versions can differ from Python's in the last place."""
-    if not hasattr(math, name):
-        raise _unknown(name)
+def _as_python(function: Callable[..., float], fallback: Callable[..., Any], *arrays: Any) -> np.ndarray:
+    """NumPy's own functions can differ from Python's in the last place. They stand in where it raises."""
 
-    def function(value: float) -> float:
+    def at_point(*values: float) -> float:
         try:
-            return getattr(math, name)(value)
+            return function(*values)
         except (ValueError, OverflowError):
-            return math.nan
+            return fallback(*values)
 
-    return np.vectorize(function, otypes=[float])(x)
+    return np.vectorize(at_point, otypes=[float])(*arrays)
+
+
+def apply_to_arrays(name: str, *values: Any) -> Any:
+    if name in DIRECTIONS:
+        return getattr(operator, DIRECTIONS[name].lower())(*values)
+    if name in DIVISIONS:
+        return np.divmod(*values)[DIVISIONS.index(name)]
+    if name in _BINARY:
+        return getattr(np, _BINARY[name][0])(*values)
+    if name == "RoundDecimal":
+        return _as_python(round, lambda x, digits: x * math.inf, *values)
+    if name != "sqrt" and hasattr(math, name):
+        return _as_python(getattr(math, name), getattr(np, name, lambda x: math.nan), *values)
+    if name in _UNARY:
+        return getattr(np, _UNARY[name][0])(*values)
+    others: dict[str, Any] = {"TruncToInt": np.trunc, "Where": np.where, "ToFloat": np.float64}
+    if name not in others:
+        raise unknown_operation(name)
+    return others[name](*values)
 
 
 def compute_on_arrays(expression: sympy.Basic, leaves: Mapping[Any, np.ndarray]) -> np.ndarray:
-    def apply(name: str, values: list[Any]) -> Any:
-        if name in _COMPARISONS:
-            return getattr(operator, _COMPARISONS[name].lower())(*values)
-        if name in _DIVISIONS:
-            return np.divmod(values[0], values[1])[_DIVISIONS[name]]
-        if name in _BINARY:
-            return functools.reduce(getattr(np, _BINARY[name][0]), values)
-        if name.startswith("OpaqueUnaryFn_") and name != "OpaqueUnaryFn_sqrt":
-            return _from_math(name.removeprefix("OpaqueUnaryFn_"), values[0])
-        others = {"Identity": np.asarray, "TruncToInt": np.trunc, "Where": np.where}
-        others["ToFloat"] = functools.partial(np.asarray, dtype=float)
-        if name not in _UNARY and name not in others:
-            raise _unknown(name)
-        function: Any = others.get(name) or getattr(np, _UNARY[name][0])
-        return function(*values)
-
     with np.errstate(all="ignore"):
-        return np.asarray(_fold(expression, lambda x: leaves.get(x, x), apply))
+        return np.asarray(Formula(expression, leaves).fold(lambda value: value, apply_to_arrays))
 
 
-def compute_on_tensors(
-    expression: sympy.Basic, leaves: Mapping[Any, Any], b: Builder, real: torch.dtype
-) -> Tensor:
-    def leaf(value: Any) -> Tensor:
-        value = leaves[value] if isinstance(value, sympy.Symbol) else value
-        kind: Any = value.kind if isinstance(value, RuntimeScalar) else type(value)
-        return b.tensor(value, {float: real, bool: torch.bool}.get(kind, torch.int64))
+def leaf_tensor(b: Builder, real: torch.dtype, value: Any) -> Tensor:
+    """A number, a size, an item or a stored float, with `real` as the type for floats."""
+    if not isinstance(value, Tensor):
+        return b.tensor(value, {float: real, bool: torch.bool}.get(type(value), torch.int64))
+    if value.rank:
+        return storage.load_as(value, real)
+    return b.convert(value, real) if value.is_float else value
 
-    def apply(name: str, values: list[Tensor]) -> Tensor:
-        test = values.pop(0) if name == "Where" else None
-        dtype = functools.reduce(torch.promote_types, (value.dtype for value in values))
-        dtype = real if name == "Pow" or name.startswith(_TAKE_FLOATS) else dtype
-        x, *rest = (b.convert(value, dtype) for value in values)
-        if test is not None:
-            return b.select(test, x, *rest)
-        if name in _COMPARISONS:
-            return b.compare(_COMPARISONS[name], x, *rest)
-        if name in _DIVISIONS:
-            return (floor_divide, floor_mod)[_DIVISIONS[name]](b, x, *rest)
-        if name in _BINARY:
-            return functools.reduce(functools.partial(b.elementwise, _BINARY[name][1]), rest, x)
-        if name in ("OpaqueUnaryFn_log2", "OpaqueUnaryFn_log10"):
-            return b.elementwise("log", x) / math.log(int(name.rpartition("log")[2]))
-        if name in _UNARY and (dtype == real or name not in _GIVE_INTS):
-            x = b.elementwise(_UNARY[name][1], x)
-        elif name not in ("ToFloat", "Identity", *_GIVE_INTS):
-            raise _unknown(name)
-        return b.convert(x, torch.int64) if name in _GIVE_INTS else x
 
-    return _fold(expression, leaf, apply)
+def apply_to_tensors(b: Builder, real: torch.dtype, name: str, *values: Tensor) -> Tensor:
+    test, values = (values[0], values[1:]) if name == "Where" else (None, values)
+    dtype = functools.reduce(torch.promote_types, (value.dtype for value in values))
+    dtype = real if name in TAKE_FLOATS else dtype
+    x, *rest = (b.convert(value, dtype) for value in values)
+    if test is not None:
+        return b.select(test, x, *rest)
+    if name in DIRECTIONS:
+        return b.compare(DIRECTIONS[name], x, *rest)
+    if name in DIVISIONS:
+        return (floor_divide, floor_mod)[DIVISIONS.index(name)](b, x, *rest)
+    if name in _BINARY:
+        return b.elementwise(_BINARY[name][1], x, *rest)
+    if name in ("log2", "log10"):
+        return b.elementwise("log", x) / math.log(int(name.removeprefix("log")))
+    if name == "RoundDecimal":
+        scale = b.elementwise("power", 10, *rest)
+        return b.elementwise("round_nearest_even", x * scale) / scale
+    if name in _UNARY and (dtype == real or name not in ROUNDINGS):
+        x = b.elementwise(_UNARY[name][1], x)
+    elif name not in ("ToFloat", *ROUNDINGS):
+        raise unknown_operation(name)
+    return b.convert(x, torch.int64) if name in ROUNDINGS else x
+
+
+def compute_on_tensors(formula: Formula, b: Builder, real: torch.dtype) -> Tensor:
+    """With the consumer's own arithmetic, in the float type `real`."""
+    return formula.fold(functools.partial(leaf_tensor, b, real), functools.partial(apply_to_tensors, b, real))

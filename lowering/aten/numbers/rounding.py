@@ -13,7 +13,7 @@ import numpy as np
 import sympy
 import torch
 
-from lowering.aten.numbers.operations import compute_on_arrays
+from lowering.aten.numbers.operations import compute_on_arrays, operation_of
 from lowering.ir import Builder, Tensor
 from shape_inference import (
     Condition,
@@ -37,6 +37,7 @@ from shape_inference.expressions import evaluate_arrays
 
 MOST_POINTS = 1 << 22
 _MOST_RUNS = 24  # of exceptions that are spelt out in a size
+_MOST_WEIGHT = 2**32  # beyond it, the sizes may not fit beside the constants, as in `n + 1e17`
 _QUOTIENTS = ("IntTrueDiv", "FloatTrueDiv")
 
 
@@ -44,6 +45,14 @@ def fraction_of(number: float) -> Fraction | None:
     """The fraction of small numbers that rounds to `number`, if there is one."""
     fraction = Fraction(number).limit_denominator(10**6) if math.isfinite(number) else None
     return fraction if fraction is not None and float(fraction) == number else None
+
+
+def _weight(formula: Any) -> float:
+    """By how much its constants can scale a size, up or down."""
+    if formula.is_number:
+        return max(map(abs, (fraction_of(float(formula)) or Fraction(1)).as_integer_ratio()))
+    weights = list(map(_weight, formula.args))
+    return max(weights) if type(formula).__name__ == "Add" else math.prod(weights)
 
 
 def roundings(formula: Any) -> int:
@@ -54,7 +63,9 @@ def roundings(formula: Any) -> int:
         return 2 if fraction is None else int(fraction.denominator.bit_count() > 1)
     if name == "ToFloat" or formula.is_integer or formula.is_Symbol:
         return 0
-    if name not in ("Add", "Mul", *_QUOTIENTS):
+    if operation_of(formula)[0] == "Negate":
+        return roundings(formula.args[1])
+    if name not in ("Add", "Mul", *_QUOTIENTS) or _weight(formula) > _MOST_WEIGHT:
         return 2
     inner = max(map(roundings, formula.args))
     return 2 if inner else int(name in _QUOTIENTS)
@@ -63,7 +74,9 @@ def roundings(formula: Any) -> int:
 class Table:
     """What Python computes for `formula`, at each value of some sizes that decide it."""
 
-    def __init__(self, sizes: SizeEnv, formula: sympy.Basic, leaves: Mapping[Any, Size]) -> None:
+    def __init__(
+        self, sizes: SizeEnv, formula: sympy.Basic, leaves: Mapping[Any, Size], most_points: int = MOST_POINTS
+    ) -> None:
         distinct = list(dict.fromkeys(size for size in leaves.values() if not isinstance(size, int)))
         if len(names := names_in(*distinct)) <= 1:
             self.variables = {name: symbol(name) for name in names}
@@ -78,7 +91,7 @@ class Table:
             low, high = sizes.lower_bound(size), sizes.upper_bound(size)
             self.spans[name] = 0 if low is None else low, math.inf if high is None else high
             self.beyond += [le(0, size)] if low is None else []
-        left = MOST_POINTS
+        left = most_points
         for position, name in enumerate(sorted(self.spans, key=lambda n: self.spans[n][1])):
             first, last = self.spans[name]
             if last - first >= (most := int(left ** (1 / (len(self.spans) - position)))):
@@ -93,6 +106,18 @@ class Table:
     def restored(self, size: Size) -> Size:
         """A size in the table's variables, in terms of the Dims."""
         return substitute(size, self.variables)
+
+    def float32(self, b: Builder) -> Tensor:
+        """The formula as a float32 scalar."""
+        place = b.clamp(b.size(self._place(), torch.int32), 0, self.values.size - 1)
+        return b.take(b.constant(self.values.ravel(), torch.float32), place, 0)
+
+    def _place(self) -> Size:
+        """That of the current sizes among the flattened values."""
+        place: Size = 0
+        for name, (low, high) in self.spans.items():
+            place = place * (high - low + 1) + self.variables[name] - low
+        return canonical(place)
 
     def errors(self, guess: Size) -> np.ndarray:
         """What `guess` lacks at each point. Python raises an error where the value is not finite."""
@@ -150,12 +175,9 @@ class Table:
 
     def looked_up(self, b: Builder, guess: Size) -> Tensor:
         """The formula as an int64 scalar, from a table of what `guess` lacks."""
-        errors, place = self.errors(guess), 0
-        for name, (low, high) in self.spans.items():
-            place = place * (high - low + 1) + self.variables[name] - low
-        changes = np.diff(errors.ravel(), prepend=0)
+        changes = np.diff(self.errors(guess).ravel(), prepend=0)
         starts = np.flatnonzero(changes)
-        passed = b.constant(starts, torch.int32) <= b.size(canonical(place), torch.int32)
+        passed = b.constant(starts, torch.int32) <= b.size(self._place(), torch.int32)
         total = b.reduce(b.select(passed, b.constant(changes[starts], torch.int32), 0), "add", [0])
         return b.convert(total, torch.int64) + self.restored(guess)
 

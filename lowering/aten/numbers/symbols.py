@@ -2,14 +2,19 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import sympy
+from sympy.core.function import AppliedUndef
 from sympy.logic.boolalg import Boolean, BooleanAtom
 
 from lowering.aten.internals import expression_of
-from lowering.aten.numbers.operations import compute_on_arrays, compute_on_tensors
+from lowering.aten.numbers import thresholds
+from lowering.aten.numbers.evaluation import Computation
+from lowering.aten.numbers.operations import Formula, compute_on_arrays
 from lowering.aten.numbers.rounding import Table, fraction_of, roundings
 from lowering.ir import Builder, RuntimeScalar, Unsupported
 from shape_inference import (
@@ -28,6 +33,7 @@ from shape_inference import (
     maximum,
     minimum,
     mod,
+    names_in,
     ne,
     negate,
 )
@@ -108,14 +114,33 @@ class Symbols:
                 return RuntimeScalar(bool, lambda b, _: b.truth(condition))
         except NotASize:
             pass
+        return RuntimeScalar(kind, self.computation(expression, kind))
+
+    def computation(self, expression: Any, kind: type) -> Computation:
+        """How to get a number of that `kind` at run time."""
         if not self.knows(expression):
             raise NotASize(expression)
-        if kind is float and roundings(expression) > 0 and self.is_fraction(expression):
-            top, bottom = self._ratio(expression)  # one division rounds once, as Python nearly does
+        computation = Computation(expression, self._leaves(expression), kind)
+        if kind is float and self.is_fraction(expression) and not self.may_be_huge(expression):
+            top, bottom = self._ratio(expression)
             if max(self.sizes.upper_bound(size) or 0 for size in (top, -top, bottom)) < 2**24:
-                return RuntimeScalar(float, lambda b, real: b.tensor(top, real) / b.tensor(bottom, real))
-        leaves = self._leaves(expression)
-        return RuntimeScalar(kind, functools.partial(compute_on_tensors, expression, leaves))
+                return replace(computation, ratio=(top, bottom))
+        if not (expression.is_Relational or type(expression).__name__ in _ROUNDINGS):
+            return computation
+        if not all(self.is_fraction(side) and roundings(side) < 2 for side in expression.args):
+            return computation
+        if kind is bool:
+            return replace(computation, on_integers=methodcaller("truth", self._compared(expression)))
+        return replace(computation, on_integers=methodcaller("size", self.guess(expression)))
+
+    def may_be_huge(self, expression: Any) -> bool:
+        """Whether a formula makes a float of an int that may have more bits than a float holds."""
+        if not expression.atoms(sympy.Float, AppliedUndef) or not self.knows(expression):
+            return False
+        sizes = [value for value in self._leaves(expression).values() if isinstance(value, sympy.Expr)]
+        items = [self.sizes.dims[name] for name in names_in(*sizes) if self.sizes.dims[name].value_dependent]
+        bounds = (self.sizes.upper_bound(size) or 0 for size in sizes)
+        return any(dim.max is None and dim.limit is None for dim in items) or max(bounds, default=0) > 2**53
 
     def number(self, expression: sympy.Basic, b: Builder) -> Any:
         """A plain Python number, for which the sizes in `expression` must be fixed."""
@@ -157,8 +182,8 @@ class Symbols:
         table, inside = self.table(expression)
         guess = inside.guess(expression) if inside.is_fraction(expression.args[0]) else table.line()
         # A product's error, in units of its last place, repeats with each doubling of a size.
-        is_settled = not table.beyond or (len(table.variables) == 1 and not table.errors(guess).any())
-        if not is_settled or (size := table.size(guess)) is None:
+        repeats = len(table.variables) == 1 and bool(names_in(guess)) and not table.errors(guess).any()
+        if (table.beyond and not repeats) or (size := table.size(guess)) is None:
             raise NotASize(expression)
         return size
 
@@ -179,9 +204,7 @@ class Symbols:
 
     def table(self, expression: sympy.Basic) -> tuple[Table, "Symbols"]:
         """What Python computes across the ranges, and the symbols in terms of the table's variables."""
-        leaves = self._leaves(expression) if self.knows(expression) else {expression: None}
-        if not all(isinstance(value, int | sympy.Expr) for value in leaves.values()):
-            raise NotASize(expression)
+        leaves = self._sizes_in(expression)
         try:
             table = Table(self.sizes, expression, leaves)
         except Unsupported:
@@ -222,10 +245,18 @@ class Symbols:
             return join(*map(self.condition, expression.args))
         if not expression.is_Relational or any(_is_bool(side) for side in expression.args):
             raise NotASize(expression)
-        if max(map(roundings, expression.args)) < 2:
+        may_be_huge = self.may_be_huge(expression)
+        if max(map(roundings, expression.args)) < 2 and not may_be_huge:
             return self._compared(expression)
+        test = Formula(expression, self._sizes_in(expression))
+        if (size := thresholds.variable_of(test, self.sizes)) is not None:
+            return thresholds.on_size(test, size, self.sizes)
+        if may_be_huge:
+            raise NotASize(expression)
         table, inside = self.table(expression)
         is_rational = all(map(inside.is_fraction, expression.args))
+        if table.beyond and not is_rational:
+            raise NotASize(expression)
         last = all_of() if table.values.flat[-1] else any_of()
         condition = table.condition(inside._compared(expression) if is_rational else last)
         if condition is None:
@@ -238,6 +269,12 @@ class Symbols:
 
     def _leaves(self, expression: sympy.Basic) -> dict[sympy.Basic, Any]:
         return {name: self.known[name] for name in expression.free_symbols}
+
+    def _sizes_in(self, expression: sympy.Basic) -> dict[sympy.Basic, Size]:
+        """Its leaves, which must all be sizes."""
+        if not all(isinstance(self.known.get(name), int | sympy.Expr) for name in expression.free_symbols):
+            raise NotASize(expression)
+        return self._leaves(expression)
 
 
 def _is_bool(expression: sympy.Basic) -> bool:

@@ -10,6 +10,7 @@ from lowering.tflite.legalize import (  # noqa: F401
     matmul,
     movement,
     pooling,
+    python_floats,
     quantization,
     reductions,
     resizing,

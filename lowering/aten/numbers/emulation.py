@@ -1,0 +1,117 @@
+"""A formula in emulated float64, as one composite."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from lowering.aten.numbers import operations
+from lowering.aten.numbers.operations import DIRECTIONS, FUNCTIONS, TAKE_FLOATS, Formula
+from lowering.ir import Builder, Tensor, Unsupported
+from lowering.library.softfloat import PYTHON_FLOAT, arithmetic, functions, storage
+from lowering.library.softfloat.arithmetic import Double
+
+_OPERATIONS: dict[str, Callable[..., Double]] = {
+    "ToFloat": lambda x: x,
+    "Negate": arithmetic.negate,
+    "Abs": arithmetic.absolute,
+    "Add": arithmetic.add,
+    "Mul": arithmetic.multiply,
+    "FloatTrueDiv": arithmetic.divide,
+    "FloorDiv": arithmetic.python_floordiv,
+    "PythonMod": arithmetic.python_mod,
+    "Max": arithmetic.maximum,
+    "Min": arithmetic.minimum,
+    "FloatPow": functions.power,
+    **{name: getattr(arithmetic if name == "sqrt" else functions, name) for name in FUNCTIONS},
+}
+_ROUNDINGS = {"FloorToInt": "floor", "CeilToInt": "ceil", "RoundToInt": "half_even", "TruncToInt": "trunc"}
+
+
+def _double(b: Builder, value: Any) -> Double:
+    if isinstance(value, Double):
+        return value
+    if not isinstance(value, Tensor):
+        return arithmetic.constant(b, float(value))
+    if value.rank:
+        return storage.load(value)
+    return arithmetic.from_float(value) if value.is_float else arithmetic.from_integer(value)
+
+
+def _is_float(value: Any) -> bool:
+    return value.is_float if isinstance(value, Tensor) else isinstance(value, Double | float)
+
+
+class _Emulator:
+    """Its values are Python's numbers, tensors and `Double`s."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self.fits = b.constant(True)  # whether int64 holds each float that was rounded
+
+    def apply(self, name: str, *values: Any) -> Any:
+        b = self.b
+        if name not in TAKE_FLOATS and not any(map(_is_float, values)):
+            tensors = (operations.leaf_tensor(b, torch.float32, value) for value in values)
+            return operations.apply_to_tensors(b, torch.float32, name, *tensors)
+        if name == "Where":
+            return arithmetic.select(values[0], *(_double(b, value) for value in values[1:]))
+        x = _double(b, values[0])
+        if name == "RoundDecimal":
+            return _round_decimal(x, values[1])
+        if name == "FloatPow" and isinstance(values[1], int | float) and values[1] == 2:
+            return arithmetic.multiply(x, x)
+        if name in _ROUNDINGS:
+            self.fits &= x.is_below(63) & ~x.is_nan
+            return arithmetic.to_integer(x, _ROUNDINGS[name])
+        others = [_double(b, value) for value in values[1:]]
+        if name in DIRECTIONS:
+            return arithmetic.compare(DIRECTIONS[name], x, *others)
+        if name not in _OPERATIONS:
+            raise operations.unknown_operation(name)
+        return _OPERATIONS[name](x, *others)
+
+
+def _round_decimal(x: Double, digits: Any) -> Double:
+    if not isinstance(digits, int) or abs(digits) > arithmetic.MOST_DECIMALS:
+        reason = f"round() of an item() takes a fixed number of decimals, up to {arithmetic.MOST_DECIMALS}"
+        raise Unsupported(reason, "compute it on a tensor")
+    return arithmetic.round_decimal(x, digits)
+
+
+def _listing(formula: Formula) -> tuple[list[Any], str]:
+    """The sizes and tensors that a formula reads, and its steps as text."""
+    inputs: dict[Any, str] = {}
+    steps: list[str] = []
+
+    def leaf(value: Any) -> str:
+        if isinstance(value, Tensor | sympy.Expr):
+            return inputs.setdefault(value, f"x{len(inputs)}")
+        return repr(value)
+
+    def apply(name: str, *operands: str) -> str:
+        steps.append(f"t{len(steps)} = {DIRECTIONS.get(name, name)}({', '.join(operands)})")
+        return f"t{len(steps) - 1}"
+
+    result = formula.fold(leaf, apply)
+    return list(inputs), "; ".join([*steps, result])
+
+
+def emulate(formula: Formula, b: Builder, plain: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Python's own results for `formula`, given those of `plain` arithmetic.
+
+    They are a float32, a stored float, a bool, or an int64 and whether it could hold the number.
+    """
+    inputs, text = _listing(formula)
+
+    def decompose(*parameters: Tensor) -> list[Tensor]:
+        given, emulator = dict(zip(inputs, parameters[len(plain) :], strict=True)), _Emulator(b)
+        result = formula.fold(lambda value: given.get(value, value), emulator.apply)
+        if not plain[0].is_float:
+            return [result, emulator.fits][: len(plain)]
+        finish = storage.store if plain[0].rank else arithmetic.to_float32
+        return [finish(_double(b, result))]
+
+    tensors = [x if isinstance(x, Tensor) else b.size(x) for x in inputs]
+    return b.composite(PYTHON_FLOAT, [*plain, *tensors], {"formula": text}, decompose)
