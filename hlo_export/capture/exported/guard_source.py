@@ -61,6 +61,10 @@ def parse_guard(source: str, named: Mapping[str, Any]) -> sympy.Basic:
                 return named
             case ast.Subscript(value=ast.Call(func=ast.Attribute(value=owner, attr="size")), slice=axis):
                 return sizes_of(visit(owner))[ast.literal_eval(axis)]
+            case ast.Call(func=ast.Attribute(value=owner, attr="stride")):
+                return visit(owner).stride()
+            case ast.Call(func=ast.Attribute(value=owner, attr="storage_offset")):
+                return number(visit(owner).storage_offset())
             case ast.Subscript(value=owner, slice=key):
                 return number(visit(owner)[ast.literal_eval(key)])
             case ast.Attribute(value=owner, attr=attribute) if not attribute.startswith("_"):
@@ -81,8 +85,8 @@ def parse_guard(source: str, named: Mapping[str, Any]) -> sympy.Basic:
     def number(value: Any) -> Any:
         return sizes_of(value)[0] if isinstance(value, int | torch.SymInt) else value
 
-    if ".stride()" in source or ".storage_offset()" in source:
-        return sympy.true
+    if "._base.stride()" in source or "._base.storage_offset()" in source:
+        return sympy.true  # it concerns the tensor that the example was a view of
     try:
         return visit(ast.parse(source, mode="eval").body)
     except (LookupError, SyntaxError, TypeError, ValueError, AttributeError, RecursionError) as error:

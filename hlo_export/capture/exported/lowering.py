@@ -1,6 +1,5 @@
 """Lowering its graph, for the sizes that it is known to be right at."""
 
-import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -30,7 +29,6 @@ from shape_inference.settlement import Settlement
 _ADVICE = "fix: pass the module itself, with example inputs"
 _GUARDED = f"torch.export traced the model only for such sizes\n{_ADVICE}"
 _UNSEEN = "torch.export traces as if no dynamic axis could be 0 or 1, so a test for those leaves no mark"
-_LAYOUT = "a guard of torch.export fails there, which seems to concern only memory layout"
 
 
 def capture_program(
@@ -39,13 +37,15 @@ def capture_program(
     if any(map(inner_tensors, program.state_dict.values())):
         program = program.run_decompositions({})  # which unwraps them
     trace, stored = adopt(program), StoredTensors(_stored_tensors(program))
-    needs, trusted = _guards(trace)
+    needs = _guards(trace)
     axes = dict.fromkeys(n for shape in trace.shapes for n in shape or () if not isinstance(n, int))
+    least = 1 if trace.tests_no_size else 2
+    trusted: list[Need] = []
     if trust_small_sizes:
-        trusted += [Need(le(2, size), Location(), f"{_UNSEEN}\n{_ADVICE}") for size in axes]
+        trusted += [Need(le(least, size), Location(), f"{_UNSEEN}\n{_ADVICE}") for size in axes]
     else:
         reason = f"{_UNSEEN}\n{_ADVICE}, or trust_small_sizes=True if it has no such test"
-        needs += [Need(le(2, size), Location(), reason) for size in axes]
+        needs += [Need(le(least, size), Location(), reason) for size in axes]
     state: list[str] = []
     while True:  # which weights the model changes shows only in lowering it
         outcome, written = _lowered(program, trace, stored, state, needs, rules)
@@ -76,22 +76,17 @@ def _settled(module: Module, trace: Trace, needs: Sequence[Need], trusted: Seque
     return Coverage(limits).attached_to(redeclare(module, settled.sizes, settled.replaced))
 
 
-def _guards(trace: Trace) -> tuple[list[Need], list[Need]]:
-    """Those that are enforced, and those that are not, although they might be the model's own."""
-    symbols, needs, trusted = Symbols(SizeEnv(trace.dims)), [], []
+def _guards(trace: Trace) -> list[Need]:
+    symbols, needs = Symbols(SizeEnv(trace.dims)), []
     symbols.known.update(trace.symbols)
     for guard in trace.guards:
         try:
-            need = Need(symbols.condition(guard.claim), guard.location, _GUARDED)
+            needs.append(Need(symbols.condition(guard.claim), guard.location, _GUARDED))
         except Unsupported as error:
             lines = ["the model branches on a size in a way that cannot be enforced"]
             lines += guard.location.excerpt()
             raise CaptureError("\n  ".join([*lines, _ADVICE])) from error
-        if not guard.is_about_layout:
-            needs.append(need)
-        elif not trace.knows_origins:
-            trusted.append(dataclasses.replace(need, reason=f"{_LAYOUT}\n{_ADVICE}"))
-    return needs, trusted
+    return needs
 
 
 def _stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:

@@ -10,25 +10,22 @@ import torch
 from torch.export import ExportedProgram
 
 from hlo_export.capture.exported.guard_source import parse_guard, sizes_of
+from hlo_export.capture.exported.stock import is_stock
 from hlo_export.capture.internals import guard_sources
 from hlo_export.capture.naming import argument_names
-from hlo_export.errors import Unsupported
 from lowering.aten.fx.locations import is_users
 from lowering.aten.fx.nodes import recorded
 from lowering.aten.internals import hints_of, pytree
 from lowering.aten.numbers.symbols import Symbols
 from lowering.aten.refs import leaves_of
 from lowering.ir import Location
-from shape_inference import DimRange, Shape, Size, SizeEnv, any_of, eq, le, names_in
-from shape_inference.conditions import condition_names
-from shape_inference.regions import Region
+from shape_inference import DimRange, Shape, Size, SizeEnv
 
 
 @dataclasses.dataclass(frozen=True)
 class Guard:
     claim: sympy.Basic
     location: Location
-    is_about_layout: bool = False  # or so it seems
 
 
 @dataclasses.dataclass
@@ -37,7 +34,7 @@ class Trace:
     shapes: list[Shape | None]  # of each input leaf
     symbols: dict[sympy.Basic, Size]  # PyTorch's, in terms of the Dims
     guards: list[Guard]
-    knows_origins: bool  # a saved program no longer tells which guards are the model's own
+    tests_no_size: bool  # whether that is known of the model
 
 
 def user_inputs(program: ExportedProgram) -> list[Any]:
@@ -66,9 +63,9 @@ def adopt(program: ExportedProgram) -> Trace:
         if str(old).startswith("s") and symbols.knows(new := shape_env.replace(old)):
             symbols.bind(old, symbols.size(new))
     shapes = [None if x is None else tuple(map(symbols.size, sizes_of(x))) for x in traced]
-    guards = _guards(program, shape_env, inputs, symbols)
-    knows_guards = bool(getattr(shape_env, "guards", ()))
-    return Trace(list(sizes.dims.values()), shapes, symbols.known, guards, knows_guards)
+    tests_no_size = is_stock(program)
+    guards = _filled_axes(program, inputs) if tests_no_size else _guards(program, shape_env, inputs, symbols)
+    return Trace(list(sizes.dims.values()), shapes, symbols.known, guards, tests_no_size)
 
 
 def _users_name(shape_env: Any, name: sympy.Symbol) -> str | None:
@@ -107,25 +104,24 @@ def _guards(program: ExportedProgram, shape_env: Any, inputs: list[Any], symbols
         stem, _, number = name.rpartition("_")
         if number == "0":
             named.setdefault(stem, args[argument_names(program).index(name) :])
-    fakes = [x for node in program.graph.nodes for x in leaves_of(recorded(node)) if torch.is_tensor(x)]
-    axes = {size for fake in fakes for size in sizes_of(fake)}
     named = {"args": args, "kwargs": kwargs, **named}
     claims = [parse_guard(source, named) for source in guard_sources(program)]
     claims += [] if claims else [guard.expr for guard in getattr(shape_env, "guards", ())]
-    for claim in (part for each in claims for part in sympy.And.make_args(each)):
-        if claim is not sympy.true:
-            guards.append(Guard(claim, Location(), _is_about_layout(claim, axes, symbols)))
-    return guards
+    parts = [part for each in claims for part in sympy.And.make_args(each) if part is not sympy.true]
+    guards += [Guard(part, Location()) for part in parts]
+    # An artifact takes its inputs by value, so it has no such numbers.
+    of_memory = {name for x in inputs for name in _memory_symbols(x) if not symbols.knows(name)}
+    return [guard for guard in guards if of_memory.isdisjoint(guard.claim.free_symbols)]
 
 
-def _is_about_layout(claim: Any, axes: set[sympy.Basic], symbols: Symbols) -> bool:
-    """Strides mean nothing on an axis of size 1, so PyTorch's guards on them fail only where there is one."""
-    try:
-        condition = symbols.condition(claim)
-        sizes = {symbols.size(axis) for axis in axes if axis.free_symbols and symbols.knows(axis)}
-    except Unsupported:
-        return False
-    sizes = {size for size in sizes if names_in(size) and names_in(size) <= condition_names(condition)}
-    ones, empty = [eq(size, 1) for size in sizes], [le(size, 0) for size in sizes]
-    region = Region(symbols.sizes)
-    return region.proves(any_of(condition, *ones, *empty)) and not region.proves(any_of(condition, *empty))
+def _memory_symbols(x: Any) -> set[sympy.Basic]:
+    numbers = [*x.stride(), x.storage_offset()] if torch.is_tensor(x) and x.layout == torch.strided else []
+    return {name for number in numbers for name in sizes_of(number)[0].free_symbols}
+
+
+def _filled_axes(program: ExportedProgram, inputs: Sequence[Any]) -> list[Guard]:
+    """That no op shrinks an axis to nothing, which is where PyTorch's own layers stop being valid."""
+    fakes = [x for node in program.graph.nodes for x in leaves_of(recorded(node)) if torch.is_tensor(x)]
+    given = {size for x in inputs if torch.is_tensor(x) for size in sizes_of(x)}
+    axes = dict.fromkeys(size for fake in fakes for size in sizes_of(fake) if size.free_symbols)
+    return [Guard(sympy.Ge(size, 1, evaluate=False), Location()) for size in axes if size not in given]

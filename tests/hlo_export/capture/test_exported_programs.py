@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from hlo_export import ShapeError, export_to_stablehlo
+from hlo_export import ShapeError, SizeLimitWarning, export_to_stablehlo
 
 
 def reloaded(program):
@@ -27,12 +27,56 @@ def pool_program():
 
 
 @forms
-def test_a_guard_about_layout_is_not_enforced(form):
+@pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning")
+def test_stock_layers_need_no_guards(form):
     program = export_to_stablehlo(form(pool_program()))
     for x in (torch.randn(1, 1, 2, 2), torch.randn(1, 1, 640, 2)):
         assert torch.equal(program(x), nn.MaxPool2d(2)(x))
     with pytest.raises(ShapeError):
         program(torch.zeros(1, 1, 3, 2))
+
+
+def test_a_stack_of_stock_layers_serves_just_the_sizes_that_eager_does():
+    layers = nn.Conv1d(1, 2, 3, 2), nn.BatchNorm1d(2), nn.ReLU(inplace=True), nn.AvgPool1d(2), nn.Flatten()
+    model = nn.Sequential(*layers).eval()
+    axes = {0: Dim.DYNAMIC(max=4), 2: Dim.DYNAMIC}
+    program = export_to_stablehlo(torch.export.export(model, (torch.ones(2, 1, 20),), dynamic_shapes=(axes,)))
+    for x in (torch.randn(2, 1, 5), torch.randn(3, 1, 9)):
+        torch.testing.assert_close(program(x), model(x))
+    with pytest.raises(ShapeError):
+        program(torch.ones(2, 1, 4))
+
+
+class Smooth(nn.Module):
+    """The stride calculations before it have asked the same, so this test leaves no guard of its own."""
+
+    def forward(self, x):
+        return x if x.shape[2] != 1 else -x
+
+
+class PoolAndSmooth(nn.Module):
+    def forward(self, x):
+        x = nn.functional.max_pool2d(x, 2).relu()
+        return x + 1 if x.shape[2] != 1 else x
+
+
+@forms
+@pytest.mark.parametrize("trust_small_sizes", [False, True])
+@pytest.mark.parametrize("model", [PoolAndSmooth(), nn.Sequential(nn.MaxPool2d(2), nn.ReLU(), Smooth())])
+def test_a_guard_that_looks_like_one_on_layout_is_a_limit(model, trust_small_sizes, form):
+    exported = torch.export.export(model, (torch.ones(1, 2, 8, 6),), dynamic_shapes=({2: Dim.AUTO},))
+    with pytest.warns(SizeLimitWarning):
+        program = export_to_stablehlo(form(exported), trust_small_sizes=trust_small_sizes)
+    assert torch.equal(program(x := torch.randn(1, 2, 4, 6)), model(x))
+    with pytest.raises(ShapeError):
+        program(torch.ones(1, 2, 3, 6))
+
+
+@forms
+def test_the_examples_own_strides_are_no_limit(form):
+    example, model = torch.empty_strided((8, 5), (12, 1)).fill_(1), nn.Softplus()
+    exported = torch.export.export(model, (example,), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
+    torch.testing.assert_close(export_to_stablehlo(form(exported))(x := torch.randn(3, 12)), model(x))
 
 
 def test_the_names_of_the_dims_survive():
