@@ -20,7 +20,7 @@ from lowering.aten.numbers.operations import compute_on_arrays
 from lowering.aten.numbers.precision import estimate
 from lowering.aten.numbers.symbols import NotASize, Symbols
 from lowering.aten.rules.indexing.items import item
-from lowering.ir import RuntimeScalar, Tensor
+from lowering.ir import FLOAT32, RuntimeScalar, Tensor, dtypes
 from lowering.library.scaling import scaled_size
 from lowering.library.softfloat import storage
 from shape_inference import Condition, Size, all_of, le, maximum, minimum, names_in
@@ -32,6 +32,15 @@ _function = functools.cache(sympy.Function)
 def formula(name: str, *operands: sympy.Basic) -> sympy.Basic:
     """`name` is PyTorch's for that operation."""
     return _function(name)(*operands)
+
+
+def in_precision(expression: Any, numpy_type: type | None) -> Any:
+    """A formula or a number as a NumPy scalar of that type holds it. None stands for Python's own float."""
+    if numpy_type is not np.float32:
+        return expression
+    if expression.is_number:
+        return sympy.Float(float(dtypes.to_array(float(expression), FLOAT32)))
+    return formula("ToFloat32", expression)
 
 
 def reads_values(symbols: Symbols, expression: sympy.Basic) -> bool:
@@ -93,7 +102,7 @@ def rounded_extreme(b: Path, symbols: Symbols, name: str, expressions: Sequence[
 def _scaled_parts(b: Path, symbols: Symbols, product: Any) -> list[Size] | None:
     if (parts := rounding.scaled_parts(product)) is None:
         return None
-    sizes = [int(part) if part.is_number else symbols.size(part.args[0]) for part in parts]
+    sizes = [int(part) if part.is_number else symbols.size(rounding.without_cast(part)) for part in parts]
     is_small = (b.sizes.upper_bound(sizes[1]) or 0) < 2**24
     return sizes if is_small and all(b.reach.proves(le(0, size)) for size in sizes) else None
 

@@ -14,6 +14,7 @@ from lowering.library.softfloat.arithmetic import Double
 
 _OPERATIONS: dict[str, Callable[..., Double]] = {
     "ToFloat": lambda x: x,
+    "ToFloat32": lambda x: arithmetic.from_float(arithmetic.to_float32(x)),
     "Negate": arithmetic.negate,
     "Abs": arithmetic.absolute,
     "Add": arithmetic.add,
@@ -57,6 +58,10 @@ class _Emulator:
             return operations.apply_to_tensors(b, torch.float32, name, *tensors)
         if name == "Where":
             return arithmetic.select(values[0], *(_double(b, value) for value in values[1:]))
+        if name == "FloatTrueDiv" and not any(map(_is_float, values)):
+            return arithmetic.divide_integers(*(b.tensor(value, torch.int64) for value in values))
+        if name in DIRECTIONS:
+            return _compare(b, name, *values)
         x = _double(b, values[0])
         if name == "RoundDecimal":
             return _round_decimal(x, values[1])
@@ -65,12 +70,17 @@ class _Emulator:
         if name in _ROUNDINGS:
             self.fits &= x.is_below(63) & ~x.is_nan
             return arithmetic.to_integer(x, _ROUNDINGS[name])
-        others = [_double(b, value) for value in values[1:]]
-        if name in DIRECTIONS:
-            return arithmetic.compare(DIRECTIONS[name], x, *others)
         if name not in _OPERATIONS:
             raise operations.unknown_operation(name)
-        return _OPERATIONS[name](x, *others)
+        return _OPERATIONS[name](x, *(_double(b, value) for value in values[1:]))
+
+
+def _compare(b: Builder, relation: str, x: Any, y: Any) -> Tensor:
+    if not _is_float(y):
+        x, y, relation = y, x, relation.translate(str.maketrans("<>", "><"))
+    if _is_float(x):
+        return arithmetic.compare(DIRECTIONS[relation], _double(b, x), _double(b, y))
+    return arithmetic.compare_integer(DIRECTIONS[relation], b.tensor(x, torch.int64), _double(b, y))
 
 
 def _round_decimal(x: Double, digits: Any) -> Double:

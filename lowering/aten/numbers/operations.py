@@ -56,7 +56,7 @@ DIVISIONS = ("FloorDiv", "PythonMod")  # the parts of divmod
 DIRECTIONS = {"==": "EQ", "!=": "NE", "<": "LT", "<=": "LE", ">": "GT", ">=": "GE"}
 ROUNDINGS = ("FloorToInt", "CeilToInt", "RoundToInt", "TruncToInt")
 FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh")
-TAKE_FLOATS = ("FloatTrueDiv", "FloatPow", "ToFloat", *FUNCTIONS)
+TAKE_FLOATS = ("FloatTrueDiv", "FloatPow", "ToFloat", "ToFloat32", *FUNCTIONS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +129,8 @@ def apply_to_arrays(name: str, *values: Any) -> Any:
         return np.divmod(*values)[DIVISIONS.index(name)]
     if name in _BINARY:
         return getattr(np, _BINARY[name][0])(*values)
+    if name == "ToFloat32":
+        return np.float64(np.float32(*values))
     if name == "RoundDecimal":
         return _as_python(round, lambda x, digits: x * math.inf, *values)
     if name != "sqrt" and hasattr(math, name):
@@ -170,6 +172,8 @@ def apply_to_tensors(b: Builder, real: torch.dtype, name: str, *values: Tensor) 
         return b.elementwise(_BINARY[name][1], x, *rest)
     if name in ("log2", "log10"):
         return b.elementwise("log", x) / math.log(int(name.removeprefix("log")))
+    if name == "ToFloat32":
+        return b.convert(b.convert(x, torch.float32), real)
     if name == "RoundDecimal":
         scale = b.elementwise("power", 10, *rest)
         return b.elementwise("round_nearest_even", x * scale) / scale

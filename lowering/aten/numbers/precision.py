@@ -132,8 +132,10 @@ def _as_float(x: Estimate) -> Estimate:
 
 
 def _on_floats(name: str, x: Estimate, *others: Estimate) -> Estimate:
-    if name == "ToFloat":
+    if name == "ToFloat" or (name == "ToFloat32" and x.is_exact):
         return x
+    if name == "ToFloat32":
+        return Estimate(*_span(name, x), x.least, x.error + 1)
     if name == "Negate":
         extreme = x.extreme and (f"negated {x.extreme[0]}", x.extreme[1])
         return replace(x, low=-x.high, high=-x.low, extreme=extreme)

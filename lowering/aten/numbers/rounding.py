@@ -89,14 +89,16 @@ class Table:
         self.beyond: list[Condition] = []
         for name, size in self.variables.items():
             low, high = sizes.lower_bound(size), sizes.upper_bound(size)
-            self.spans[name] = 0 if low is None else low, math.inf if high is None else high
-            self.beyond += [le(0, size)] if low is None else []
+            self.spans[name] = -math.inf if low is None else low, math.inf if high is None else high
         left = most_points
         for position, name in enumerate(sorted(self.spans, key=lambda n: self.spans[n][1])):
             first, last = self.spans[name]
             if last - first >= (most := int(left ** (1 / (len(self.spans) - position)))):
-                self.spans[name] = first, first + most - 1
-                self.beyond.append(le(self.variables[name], first + most - 1))
+                start = max(first, min(last - most + 1, -(most // 2)))
+                end = start + most - 1
+                self.spans[name] = start, end
+                self.beyond += [le(start, self.variables[name])] if first < start else []
+                self.beyond += [le(self.variables[name], end)] if end < last else []
             left //= self.spans[name][1] - first + 1
         axes = [np.arange(low, high + 1) for low, high in self.spans.values()]
         self.grid = dict(zip(self.spans, np.meshgrid(*axes, indexing="ij", sparse=True), strict=True))
@@ -187,6 +189,10 @@ def named(b: Builder, value: Tensor, low: int | None, high: int | None) -> Size:
     return b.known_size(value) or b.bind_size(value, DimRange(b.sizes.fresh_name("rounded"), low, high))
 
 
+def without_cast(formula: Any) -> Any:
+    return formula.args[0] if type(formula).__name__ == "ToFloat" else formula
+
+
 def scaled_parts(formula: Any) -> tuple[Any, Any, Any] | None:
     """The formulas for three integers, if `formula` is `a * (b / c)`."""
     if type(formula).__name__ != "Mul" or len(formula.args) != 2:
@@ -198,6 +204,6 @@ def scaled_parts(formula: Any) -> tuple[Any, Any, Any] | None:
             parts = whole, *factor.args
         else:
             continue
-        if all(type(x).__name__ == "ToFloat" or x.is_integer or (x.is_number and x % 1 == 0) for x in parts):
+        if all(without_cast(x).is_integer or (x.is_number and x % 1 == 0) for x in parts):
             return parts
     return None

@@ -19,7 +19,7 @@ from lowering.ir import FLOAT32, Builder, Tensor
 from shape_inference import Condition, SizeEnv, all_of, any_of, le, names_in, negate
 
 _INFINITY = 0x7F800000  # floats are counted from 0 in the order of their bits
-_KEEP_SIGN = ("ToFloat", "Negate", "Mul", "FloatTrueDiv", "tanh")
+_KEEP_SIGN = ("ToFloat", "ToFloat32", "Negate", "Mul", "FloatTrueDiv", "tanh")
 _TURN_AT_ZERO = ("Abs", "FloatPow")
 _PARTIAL = ("sqrt", "log", "log2", "log10")
 _MONOTONE = (*_KEEP_SIGN, *_TURN_AT_ZERO, *_PARTIAL, "Add", "Max", "Min", "exp", "RoundDecimal")
@@ -78,6 +78,9 @@ def _runs(test: Formula, value_at: Callable[[int], Any], first: int, last: int) 
     """The first and last place of each stretch in which the test holds. "!=" is taken for "=="."""
 
     def apply(name: str, *values: Any) -> Any:
+        values = tuple(np.asarray(value).item() for value in values)  # NumPy would round long ints first
+        if name == "FloatTrueDiv" and values[1]:
+            return values[0] / values[1]
         if name in DIRECTIONS:
             relations = ("==" if name == "!=" else name, "<", "==", ">")
             return tuple(bool(apply_to_arrays(each, *values)) for each in relations)
@@ -112,7 +115,7 @@ def on_size(test: Formula, size: sympy.Expr, sizes: SizeEnv) -> Condition:
     low, high = sizes.lower_bound(size), sizes.upper_bound(size)
     low, high = -most if low is None else low, most if high is None else high
     stretches = []
-    for first, last in _runs(test, np.int64, low, high):
+    for first, last in _runs(test, int, low, high):
         above = [le(first, size)] if first > low else []
         below = [le(size, last)] if last < high else []
         stretches.append(all_of(*above, *below))

@@ -243,6 +243,23 @@ def divide(x: Double, y: Double) -> Double:
     return rounded(_ratio(x, y))
 
 
+def divide_integers(x: Tensor, y: Tensor) -> Double:
+    """Python's `/` on two ints, which rounds only the result. Only long ones need the loop."""
+    b = x.builder
+    top, bottom = (b.maximum(b.elementwise("abs", each), 1) for each in (x, y))
+    are_long = (b.maximum(top, bottom) > 2**53) & b.ne(x, 0) & b.ne(y, 0)
+
+    def next_bit(digits: Tensor, rest: Tensor, exponent: Tensor) -> list[Tensor]:
+        is_set = rest >= bottom - rest
+        return [2 * digits + _count(is_set), rest - b.select(is_set, bottom - rest, -rest), exponent - 1]
+
+    start = [quotient(top, bottom), modulo(top, bottom), b.constant(0, INT64)]
+    digits, rest, exponent = b.while_loop(start, lambda digits, *_: are_long & (digits < 2**55), next_bit)
+    odd_digits = digits + _count((rest > 0) & b.eq(modulo(digits, 2), 0))
+    exact = from_integer(odd_digits).scaled(exponent).with_sign((x < 0) ^ (y < 0))
+    return select(are_long, exact, divide(from_integer(x), from_integer(y)))
+
+
 @composite
 def sqrt(x: Double) -> Double:
     """Each of Newton's steps adds some bits, and leaves the root less than 1 from the true one."""
@@ -293,14 +310,23 @@ def quarters(x: Double) -> Tensor:
 
 def to_integer(x: Double, rounding: str) -> Tensor:
     """`rounding` is "floor", "ceil", "trunc", "half_down" or "half_even". The result must fit into int64."""
-    b, count = x.builder, quarters(x)
+    count = quarters(x)
     if rounding == "half_even":
         count = count + 1 + modulo(quotient(count, 4), 2)
     elif rounding == "trunc":
         count = count + 3 * _count(x.is_negative)
     else:
         count = count + {"floor": 0, "half_down": 1, "ceil": 3}[rounding]
-    return quotient(count, 4) * power_of_two(b.minimum(x.exponent, 10))
+    return quotient(count, 4) * power_of_two(x.exponent)
+
+
+def compare_integer(direction: str, x: Tensor, y: Double) -> Tensor:
+    """Python compares an int with a float exactly, even if the int rounds to that float."""
+    b, nearest = x.builder, from_integer(x)
+    excess = b.select(y.is_below(63) | y.is_negative, x - to_integer(y, "floor"), -1)
+    return b.select(
+        compare("EQ", nearest, y), b.compare(direction, excess, 0), compare(direction, nearest, y)
+    )
 
 
 def round_decimal(x: Double, digits: int) -> Double:

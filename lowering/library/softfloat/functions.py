@@ -118,14 +118,14 @@ def _whole_and_fraction(x: Tensor) -> tuple[Tensor, Tensor]:
     return b.squeeze(b.slice_axis(x, 0, 0, 1), 0), x * b.constant(1 - _ONE)
 
 
-def _to_double(x: Tensor, power: Tensor | int = 0) -> Double:
-    """`x * 2**power`, from its first four limbs after any zeros."""
+def _to_double(x: Tensor) -> Double:
+    """The nearest float64 to its first four limbs after any zeros."""
     b = x.builder
     first = b.reduce(b.select(b.ne(x, 0), b.constant(range(_LIMBS), INT64), _LIMBS), "minimum", [0])
 
     def pair(start: Tensor) -> Double:
         significand = _limbs_at(x, start) * _BASE + _limbs_at(x, start + 1)
-        return arithmetic.rounded(Double(significand, power - _BITS * (start + 1), b.constant(False)))
+        return arithmetic.rounded(Double(significand, -_BITS * (start + 1), b.constant(False)))
 
     return arithmetic.add(pair(first), pair(first + 2))
 
@@ -138,7 +138,8 @@ def _exp2(power: Tensor, estimate: Double) -> Double:
     b = power.builder
     whole, fraction = _whole_and_fraction(power)
     limit = select(estimate.is_negative, constant(b, 0), constant(b, math.inf))
-    return select(estimate.is_below(_OUT_OF_RANGE), _to_double(_series("exp2", fraction), whole), limit)
+    result = arithmetic.rounded(_to_double(_series("exp2", fraction)).scaled(whole))
+    return select(estimate.is_below(_OUT_OF_RANGE), result, limit)
 
 
 def _log2(x: Double) -> Tensor:

@@ -17,6 +17,7 @@ import sympy
 
 from lowering.ir import INT32, INT64
 from lowering.ir.size_arithmetic import SizeArithmetic
+from lowering.tflite.ir import spans
 from lowering.tflite.ir.division import floor_divide
 from lowering.tflite.ir.graph import UNNAMED, Value
 from shape_inference import DimRange, Size, is_static, le, maximum, minimum, names_in, symbol
@@ -93,7 +94,7 @@ class SizeValues:
         return dict(self._dims)
 
     def bind(self, name: str, value: Value) -> None:
-        self._dims[name] = value
+        self._dims[name] = self.e.cast(value, INT32) if spans.within(value) else value
 
     def named(self, value: Value, dim: DimRange) -> Size:
         """A new symbol for the int32 scalar `value`."""
@@ -115,7 +116,7 @@ class SizeValues:
 
     def scalar(self, size: Size) -> Value:
         """An int32 scalar for a size that is never negative, known at allocation if the inputs decide it."""
-        size = _without_int32_clamps(size)
+        size = size if self._is_long(size) else _without_int32_clamps(size)
         if size not in self._scalars:
             if self.is_measurable(size):
                 more, less = self._difference(size)
@@ -126,9 +127,10 @@ class SizeValues:
 
     def computed(self, size: Size, dtype: np.dtype) -> Value:
         """A scalar for any size, by ordinary arithmetic that runs at each call."""
-        if dtype == INT32:
+        is_long = self._is_long(size)
+        if dtype == INT32 and not is_long:
             size = _without_int32_clamps(size)
-        room = INT64 if _largest_number(size) > _MOST_INT32 else dtype
+        room = INT64 if is_long or _largest_number(size) > _MOST_INT32 else dtype
         return self.e.cast(_AtEachCall(self, room).size(size), dtype)
 
     def ruler(self, size: Size) -> Value:
@@ -142,6 +144,15 @@ class SizeValues:
             self._dims[name] = self._measured_outside(symbol(name)) if dim.early else dim
         return self._dims[name]
 
+    def _is_long(self, size: Size) -> bool:
+        """Whether it reads a number from `item()` that may need more than 32 bits."""
+        return any(map(self._is_long_dim, names_in(size)))
+
+    def _is_long_dim(self, name: str) -> bool:
+        if name in self._dims:
+            return self._dims[name].dtype == INT64
+        return bool(self.outer and self.outer._is_long_dim(name))
+
     def _is_early(self, name: str) -> bool:
         if not self.e.env.dims[name].value_dependent:
             return True
@@ -153,7 +164,7 @@ class SizeValues:
         size = _without_int32_clamps(size)
         if isinstance(size, int):
             return True
-        if _largest_number(size) >= _TOO_LONG_TO_MEASURE:
+        if _largest_number(size) >= _TOO_LONG_TO_MEASURE or self._is_long(size):
             return False
         env = self.e.env
         divisors = [quotient.args[1] for quotient in size.atoms(FloorDiv)]

@@ -23,7 +23,8 @@ def bind_size(c: Legalizer, op: Op, count: View) -> list[View]:
     if source and c.sizes.dims[name].span[0] >= 0:
         c.e.sizes.bind(name, c.e.sizes.scalar(source.attributes["size"]))
     else:
-        c.e.sizes.bind(name, c.e.cast(c.dense(count), INT32))
+        fits = max(map(abs, c.sizes.dims[name].span)) < 2**31
+        c.e.sizes.bind(name, c.e.cast(c.dense(count), INT32) if fits else c.dense(count))
     return []
 
 

@@ -11,7 +11,7 @@ from torch.export import Dim
 import hlo_export
 from hlo_export import export_to_stablehlo, to_tflite
 from lowering.library.softfloat import PYTHON_FLOAT
-from tests.harness import TARGETS, Case, Function, check, check_every_size, f32, runnable
+from tests.harness import TARGETS, Case, check, check_every_size, f32, runnable
 
 N = Dim("n", min=1, max=12)
 DECIMALS = [0.7, 0.1, 0.3, 0.5, 0.9, 1.0, 2.5, -0.7, -0.3, 0.0, 8.0, 1000.0, 0.285, 1e-3, 3e-30, 3e30]
@@ -106,14 +106,15 @@ def test_an_int_of_nan_or_infinity_fails_the_call(factor):
             run(pair([value, 0]))
 
 
-def test_long_integers_become_pythons_floats():
+@pytest.mark.parametrize("target", ["polymorphic", "tflite"])
+def test_long_integers_become_pythons_floats(target):
     def model(x):
         n = x[0].item()
         return x * 0 + (int(float(n)) - n) + 10 * int(n * 0.7) % 1000
 
-    program = export_to_stablehlo(Function(model), (torch.tensor([5]),))
+    run = runnable(Case(model, torch.tensor([5])), target)
     for n in (90, -90, 2**24 + 1, 2**53 + 1, -(2**55) - 3):
-        assert program(torch.tensor([n])) == model(torch.tensor([n]))
+        assert run(torch.tensor([n])) == model(torch.tensor([n]))
 
 
 OF_SIZES = {

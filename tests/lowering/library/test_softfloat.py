@@ -114,6 +114,20 @@ def test_long_integers_round_to_pythons_floats(target):
 
 
 @targets
+def test_long_integers_divide_and_compare_exactly(target):
+    chance = random.Random(0)
+    numbers = [0, 1, 3, 2**53, 2**53 + 1, -(2**53) - 1, 2**63 - 1]
+    numbers += [chance.randint(-(2**63), 2**63 - 1) >> chance.randrange(60) for _ in range(12)]
+    pairs = list(itertools.product(numbers, repeat=2))
+    assert_agrees(compiled(arithmetic.divide_integers, target, INT64, INT64), operator.truediv, pairs)
+
+    def is_less(x, y):
+        return arithmetic.compare_integer("LT", x, arithmetic.from_float(y))
+
+    assert_agrees(compiled(is_less, target, INT64, FLOAT64), operator.lt, [(x, float(y)) for x, y in pairs])
+
+
+@targets
 def test_float32_goes_in_and_out(target):
     def tenth(x):
         return arithmetic.to_float32(
