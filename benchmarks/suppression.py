@@ -34,8 +34,8 @@ def main() -> None:
     model, axes = _Suppression().eval(), {0: Dim("boxes", min=1, max=_BOXES)}
     example = torch.rand(9, 4), torch.rand(9)
     program = hlo_export.export_to_stablehlo(model, example, dynamic_shapes=(axes, axes))
-    files = [hlo_export.to_tflite(program, fixed_size=each) for each in (False, True)]
-    print("| Boxes kept | torchvision | Ours over it | With `fixed_size` |\n" + "|---" * 4 + "|")
+    files = [hlo_export.to_tflite(program, fixed_size=each) for each in (False, None)]
+    print("| Boxes kept | torchvision | With `fixed_size=False` | By default |\n" + "|---" * 4 + "|")
     for spread in (0.2, 2, 20):  # of the corners, in sides of a box
         corners = torch.rand(_BOXES, 2) * spread
         inputs = torch.cat([corners, corners + 0.2 + torch.rand(_BOXES, 2)], 1), torch.rand(_BOXES)

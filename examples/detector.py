@@ -42,7 +42,7 @@ detr = transformers.AutoModelForObjectDetection.from_pretrained(name)
 model, example = Detector(detr).eval(), torch.zeros(96, 128, 3, dtype=torch.uint8)
 axes = {0: Dim("height", min=64, max=1024), 1: Dim("width", min=64, max=1024)}
 program = hlo_export.export_to_stablehlo(model, (example,), dynamic_shapes=(axes,))
-hlo_export.to_tflite(program, fixed_size=True).save("detector.tflite")
+hlo_export.to_tflite(program).save("detector.tflite")
 
 detector = hlo_export.TFLiteModel.load("detector.tflite")
 print(detector)

@@ -12,7 +12,8 @@ from hlo_export.conversion import quantization
 from hlo_export.conversion.boundary import Names
 from hlo_export.conversion.bucketing import Chosen
 from hlo_export.conversion.integer_io import IntegerIO
-from hlo_export.conversion.pipeline import DEFAULT_SIGNATURE, LateShapeWarning, Options, convert
+from hlo_export.conversion.late_shapes import LateShapeWarning
+from hlo_export.conversion.pipeline import DEFAULT_SIGNATURE, Options, convert
 from hlo_export.conversion.samples import Samples
 from hlo_export.errors import ExportError
 from lowering.tflite import packages
@@ -43,8 +44,8 @@ def to_tflite(
     channels_last: bool | Collection[str] = False,
     narrow_64bit: bool = False,
     keep_nan: bool = True,
-    fixed_size: bool = False,
-    winograd: bool = True,
+    fixed_size: bool | None = None,
+    winograd: bool | None = None,
     dynamic_shapes: Any = None,
     verify: bool = False,
 ) -> TFLiteModel:
@@ -65,8 +66,10 @@ def to_tflite(
         channels_last: the inputs and outputs that become (N, ..., C); True for all with four axes.
         narrow_64bit: take, compute and return 32-bit types in place of 64-bit ones.
         keep_nan: False leaves out the ops that carry NaN through pools, maxima, exp and log.
-        fixed_size: pad each result whose size depends on values to its bound, and add its count.
-        winograd: False keeps the 3x3 convolutions of a float CPU file as they are: slower, but smaller.
+        fixed_size: whether a result whose size depends on values is padded to its bound, and gets a count. By
+            default it is, if it has a bound. False gives a file that is safe only on the `Interpreter`.
+        winograd: for the 3x3 convolutions of a float CPU file. True also allows tiles of 4, which are faster,
+            but in which an input disturbs outputs that do not read it. False gives a slower, smaller file.
         dynamic_shapes: names and bounds for the dynamic axes, as for `load`.
         verify: compare the file with the program at several sizes.
 
@@ -92,7 +95,7 @@ def to_tflite(
         channels_last=[channels_last] if isinstance(channels_last, str) else channels_last or False,
         narrow=narrow_64bit or is_lean,
         keep_nan=keep_nan and not is_lean,
-        fixed_size=fixed_size or is_lean,
+        fixed_size=True if is_lean else fixed_size,
         profile=profile,
         buckets=buckets,
         accelerator=checked_accelerator(accelerator, profile.name),

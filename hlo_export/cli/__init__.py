@@ -90,10 +90,16 @@ def _conversion(declaration: Any) -> Any:
             help="Integers for float inputs and outputs: as uint8, or image=uint8:1/255:0.",
         ),
         click.option("--channels-last", is_flag=True, help="Take and return images as NHWC."),
-        click.option("--no-winograd", is_flag=True, help="A smaller float file, with slower 3x3 layers."),
+        click.option(
+            "--winograd/--no-winograd",
+            default=None,
+            help="Faster 3x3 layers, which are less exact; or slower ones, in a smaller file.",
+        ),
         click.option("--narrow-64bit", is_flag=True, help="Use 32-bit types in place of 64-bit ones."),
         click.option(
-            "--fixed-size", is_flag=True, help="Pad results such as detections, and add their counts."
+            "--fixed-size/--no-fixed-size",
+            default=None,
+            help="Pad results such as detections, and add their counts.  [default: where they have a bound]",
         ),
     ]
     for option in reversed(options):

@@ -78,12 +78,11 @@ def converted(
     target: str | None,
     buckets: Sequence[str],
     integer_io: Sequence[str],
-    no_winograd: bool,
     **options: Any,
 ) -> TFLiteModel:
     """`program` may be several, by name. `options` are those of `to_tflite`."""
     options.update(target=target or "cpu", buckets=flags.parse_buckets(buckets))
-    options.update(integer_io=flags.parse_integer_io(integer_io), winograd=not no_winograd)
+    options.update(integer_io=flags.parse_integer_io(integer_io))
     if samples and isinstance(program, Mapping):
         raise ExportError("--sample is for one program; for several, use a mode such as dynamic_int8")
     calls = [_sample(program.signature, path) for path in samples]

@@ -53,8 +53,13 @@ def parse_ranges(texts: Sequence[str]) -> dict[str, DimRange]:
 
 def first_given(options: Mapping[str, Any]) -> str | None:
     """The flag of one of these options of the running command."""
-    declared = click.get_current_context().command.params
-    return next((option.opts[0] for option in declared if options.get(option.name or "")), None)
+    for option in click.get_current_context().command.params:
+        value = options.get(option.name or "")
+        if value:
+            return option.opts[0]
+        if value is False and option.secondary_opts:
+            return option.secondary_opts[0]
+    return None
 
 
 def parse_buckets(texts: Sequence[str]) -> dict[str, list[int]]:

@@ -1,14 +1,15 @@
 """From StableHLO to one .tflite file that serves every size."""
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from hlo_export.artifacts.tflite.description import Description, tensor_names
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.artifacts.tflite.report import Quantization
-from hlo_export.conversion import boundary, gpu, integer_io, samples
+from hlo_export.conversion import boundary, gpu, integer_io, late_shapes, samples
 from hlo_export.conversion.boundary import Names
 from hlo_export.conversion.bucketing import Chosen
 from hlo_export.conversion.draft import Draft
@@ -21,18 +22,14 @@ from hlo_export.interface.coverage import Coverage, Limit
 from hlo_export.interface.signature import Signature
 from lowering.ir import Module
 from lowering.passes.narrowing import narrow_to_picks
-from lowering.passes.padding.partial import pad_dims, padded_axes
 from lowering.passes.quantization import rounds_tensors, without_dynamic_rounding
 from lowering.passes.unroll import without_control_flow
 from lowering.tflite import profiles
-from lowering.tflite.convolutions import spare_products
+from lowering.tflite.convolutions import spare_products, winograd
 from lowering.tflite.file import tables
 from lowering.tflite.ir import variables
-from lowering.tflite.ir.graph import short_place
-from lowering.tflite.ir.kernels import first_late_node
 from lowering.tflite.legalize.emptiness import dims_to_fill
 from lowering.tflite.legalize.entry import legalize
-from lowering.tflite.legalize.late_sizes import late_dims
 from lowering.tflite.profiles import Profile
 from shape_inference import SizeEnv
 
@@ -43,10 +40,6 @@ DEFAULT_SIGNATURE = "serving_default"
 
 _COMPUTE_ON_INTEGERS = ("dynamic_int8", "dynamic_int4", *CALIBRATED)
 _ALARMING_ERROR = 0.5
-
-
-class LateShapeWarning(UserWarning):
-    """LiteRT learns the size of some tensors only while it runs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,13 +53,13 @@ class Options:
     channels_last: bool | Collection[str] = False
     narrow: bool = False
     keep_nan: bool = True
-    fixed_size: bool = False
+    fixed_size: bool | None = None
     profile: Profile = profiles.CPU
     buckets: Chosen = None
     accelerator: str = "cpu"
     keep_float: Collection[str] = ()
     integer_io: IntegerIO = None
-    winograd: bool = False
+    winograd: bool | None = False
     like_litert_torch: bool = False  # with prefixed tensor names, and no inputs or outputs for the state
 
 
@@ -161,45 +154,43 @@ def _filled(module: Module, declared: Signature) -> Module:
     return dataclasses.replace(coverage, limits=limits).attached_to(module)
 
 
+def _tiles(options: Options) -> Sequence[winograd.Tile]:
+    if options.mode:  # Winograd's form would magnify the rounding
+        return ()
+    if options.winograd is None:
+        return winograd.LOCAL_TILES
+    return winograd.ALL_TILES if options.winograd else ()
+
+
 def _draft(modules: Mapping[str, Module], options: Options) -> Draft:
     if options.profile.is_gpu:
         return gpu.draft(modules, options.profile, options.buckets)
-    signatures, entries, state, padded = {}, {}, {}, {}
+    profile = options.profile
+    to_litert = functools.partial(legalize, profile=profile, narrow=options.narrow, keep_nan=options.keep_nan)
+    signatures, entries, state, padded, origin = {}, {}, {}, {}, None
     for name, module in modules.items():
-        signature, axes = Signature.of(module), dict[int, list[int]]()
-        if options.profile.is_integer:
+        signature = Signature.of(module)
+        if profile.is_integer:
             module = without_control_flow(module)
-        if options.fixed_size and (counts := late_dims(module)):
-            module = pad_dims(module, counts, axes := padded_axes(module, counts), {})
-        if axes:
-            padded[name] = axes
-        main = legalize(module, options.profile, options.narrow, options.keep_nan)
-        if options.profile is profiles.CPU and options.mode in (None, "dynamic_int8"):
-            # Winograd's form would magnify the rounding.
-            spare_products(main, module.sizes, options.profile, options.winograd and not options.mode)
+        made = late_shapes.legalized(module, to_litert, options.fixed_size)
+        module, main = made.module, made.main
+        origin = origin or made.late_origin
+        if made.padded_axes:
+            padded[name] = made.padded_axes
+        if not profile.is_integer and options.mode in (None, "dynamic_int8"):
+            spare_products(main, module.sizes, profile, _tiles(options))
         state[name] = module.state
         if options.like_litert_torch and module.state:
-            variables.keep_inside(main, module, name, options.profile)
+            variables.keep_inside(main, module, name, profile)
             signature, state[name] = dataclasses.replace(signature, state=[]), {}
         signatures[name] = signature
-        entries[name] = tables.Entry(
-            main, module.sizes, options.profile, *tensor_names(signature, axes), options.like_litert_torch
-        )
-    late = next(filter(None, (first_late_node(entry.main) for entry in entries.values())), None)
-    origin = late and f"{late.location.op or late.code} at {short_place(late.location)}"
-    if origin and options.fixed_size:
-        raise ExportError(
-            f"LiteRT would learn the sizes that follow {origin} only while it runs: they have no bound\n"
-            "  fix: give each Dim a max, or leave out fixed_size"
-        )
-    if origin:
-        warnings.warn(
-            f"LiteRT learns the sizes that follow {origin} only while it runs. Use the Interpreter for this "
-            "file: the output buffers that CompiledModel creates can be too small, which corrupts memory. "
-            "Or convert with fixed_size=True",
-            LateShapeWarning,
-            stacklevel=4,
-        )
+        names = tensor_names(signature, made.padded_axes)
+        entries[name] = tables.Entry(main, module.sizes, profile, *names, options.like_litert_torch)
+        if made.has_late_outputs:
+            has_barrier = options.fixed_size is None
+            warnings.warn(late_shapes.warning(made, has_barrier), stacklevel=4)
+            if has_barrier:
+                entries[name] = late_shapes.with_barrier(entries[name])
     checks = gpu.host_checks(modules) if options.profile.is_integer else b""
     has_variables = options.like_litert_torch and any(module.state for module in modules.values())
     description = Description(
@@ -207,7 +198,7 @@ def _draft(modules: Mapping[str, Module], options: Options) -> Draft:
         state,
         options.narrow,
         None,
-        origin or None,
+        origin,
         has_variables,
         padded,
         options.profile.name,

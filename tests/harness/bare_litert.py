@@ -13,6 +13,8 @@ from lowering.tflite.packages import enum_names
 
 Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
+_DEFAULT = "serving_default"
+
 
 def by_index(path: Path, **options) -> Run:
     """Allocates before any resize, and relies on the order of the inputs and outputs."""
@@ -37,8 +39,8 @@ def without_xnnpack(path: Path) -> Interpreter:
     return Interpreter(str(path), experimental_op_resolver_type=resolver)
 
 
-def _names(path: Path) -> tuple[list[str], list[str]]:
-    signature = tables(path).signatureDefs[0]
+def _names(path: Path, key: str = _DEFAULT) -> tuple[list[str], list[str]]:
+    (signature,) = (each for each in tables(path).signatureDefs if each.signatureKey.decode() == key)
     return tuple([entry.name.decode() for entry in side] for side in (signature.inputs, signature.outputs))
 
 
@@ -47,9 +49,9 @@ def by_signature(path: Path, **options) -> Run:
     return lambda arrays: list(map(runner(**dict(zip(inputs, arrays, strict=True))).get, outputs))
 
 
-def compiled(path: Path) -> Run:
+def compiled(path: Path, key: str = _DEFAULT) -> Run:
     """With the output buffers that it sizes by itself. Its Python API moves int64 only as bytes."""
-    model, (inputs, outputs), key = CompiledModel.from_file(str(path)), _names(path), "serving_default"
+    model, (inputs, outputs) = CompiledModel.from_file(str(path)), _names(path, key)
 
     def read(buffer):
         details = buffer.get_tensor_details()

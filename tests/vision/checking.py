@@ -13,7 +13,7 @@ TARGETS = {
     "XLA": lambda program: program,
     "XLA, padded": lambda program: hlo_export.Program(program.polymorphic, "padded"),
     "TFLite": lambda program: hlo_export.to_tflite(program.bytecode()),
-    "TFLite, fixed size": lambda program: hlo_export.to_tflite(program.bytecode(), fixed_size=True),
+    "TFLite, unpadded": lambda program: hlo_export.to_tflite(program.bytecode(), fixed_size=False),
 }
 TOLERANCE = 1e-3  # of an output's largest value
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from lowering.ir import INT32, Module, Op, Tensor, dtypes
@@ -67,6 +68,8 @@ class _PartialPadder(Padder):
         given = {size for each in op.operands for size in each.shape}
         if not all(size in given or self.is_exact(size) for each in op.results for size in each.shape):
             return None
+        if not self._have_equal_rooms(op.operands):
+            return None
         outer, self._is_in_composite = self._is_in_composite, True
         try:
             return self.copy(op, *operands)
@@ -76,11 +79,17 @@ class _PartialPadder(Padder):
         finally:
             self._is_in_composite = outer
 
+    def _have_equal_rooms(self, operands: Sequence[Tensor]) -> bool:
+        """Axes that only a check makes equal, as a count and a weight's size, are padded differently."""
+        columns = itertools.zip_longest(*(reversed(x.shape) for x in operands), fillvalue=1)
+        return all(self.is_exact(*column) or len(set(column) - {1}) == 1 for column in columns)
+
     def _on_masked(self, op: Op, x: Tensor, *others: Tensor) -> Tensor | None:
         """The composites that ignore padding which holds the right number."""
         b, old, lowest = self.b, op.operands[0], dtypes.lowest(x.element) if x.is_float else None
         attributes = {key: value for key, value in op.attributes.items() if key != "name"}
-        overhung = [axis for axis, high in enumerate(attributes.get("high", ()), 2) if high != 0]
+        is_pool = op.kind in ("hlo_export.max_pool", "hlo_export.avg_pool")
+        overhung = [axis for axis, high in enumerate(attributes["high"], 2) if high != 0] if is_pool else []
         match op.kind:
             case "hlo_export.softmax":
                 return activations.softmax(b, self.masked(old, [attributes["axis"]], lowest), **attributes)
@@ -89,9 +98,8 @@ class _PartialPadder(Padder):
             case "hlo_export.avg_pool":
                 return windows.avg_pool(b, self.masked(old, overhung, 0), **attributes)
             case "hlo_export.conv_transpose" if self.is_exact(*op.operands[1].shape):
-                return windows.conv_transpose(
-                    b, self.masked(old, range(2, x.rank), 0), others[0], **attributes
-                )
+                image = self.fit_axis(self.masked(old, range(2, x.rank), 0), 1, others[0].shape[0])
+                return windows.conv_transpose(b, image, others[0], **attributes)
         return None
 
 

@@ -3,6 +3,8 @@
 This comes after fusion, so a convolution already holds the scales, bias and activation that follow it.
 """
 
+from collections.abc import Sequence
+
 from lowering.tflite.convolutions import subpixel, winograd
 from lowering.tflite.convolutions.layers import Layer, layer_of
 from lowering.tflite.ir.emitter import Emitter
@@ -11,20 +13,17 @@ from lowering.tflite.profiles import Profile
 from shape_inference import SizeEnv
 
 
-def spare_products(main: Subgraph, sizes: SizeEnv, profile: Profile, use_winograd: bool) -> None:
+def spare_products(main: Subgraph, sizes: SizeEnv, profile: Profile, tiles: Sequence[winograd.Tile]) -> None:
     e = Emitter(sizes, profile)
     e.sizes.read_dims(main.inputs)
 
-    def tiled(layer: Layer) -> Value | None:
-        return winograd.tiled(e, layer) if use_winograd else None
-
     def convolve(layer: Layer) -> Value:
-        return tiled(layer) or layer.emit(e)
+        return winograd.tiled(e, layer, tiles) or layer.emit(e)
 
     for node in main.nodes:
         e.location, result = node.location, None
         if layer := layer_of(node):
-            result = subpixel.from_small(e, layer, convolve) or tiled(layer)
+            result = subpixel.from_small(e, layer, convolve) or winograd.tiled(e, layer, tiles)
         if result is None:
             e.nodes.append(node)
         else:

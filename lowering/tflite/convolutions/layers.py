@@ -87,5 +87,11 @@ def counts_things(kernel: Value) -> bool:
     return len(np.unique(np.abs(folding.contents(kernel)[:2]))) <= 8
 
 
+def is_masked(kernel: Value) -> bool:
+    """Whether some filter leaves out a part of its window, as a causal one does."""
+    reads = np.any(folding.contents(kernel), axis=3)
+    return bool(np.any(np.any(reads, axis=(1, 2)) & ~np.all(reads, axis=(1, 2))))
+
+
 def activated(e: Emitter, x: Value, activation: int) -> Value:
     return next((e.unary(code, x) for code, number in ACTIVATIONS.items() if number == activation), x)

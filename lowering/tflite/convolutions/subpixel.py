@@ -22,6 +22,10 @@ _MOST_FACTOR = 4
 # A bilinear one saves the resize but no products, and has many times the weights. Only narrow layers gain.
 _MOST_BILINEAR_OUTPUTS = 32
 
+# For a 3-tap kernel on a nearest enlargement: the share of each old pixel, by phase and tap.
+_WITHIN = np.ones((1, 3, 1))
+_STRADDLING = np.array([[[1.0, 0], [1, 0], [0, 1]], [[1, 0], [0, 1], [0, 1]]])
+
 # For a 3-tap kernel on a bilinear double: the share of each of three old pixels, by phase and tap.
 _BLEND = np.array([[[3, 1, 0], [1, 3, 0], [0, 3, 1]], [[1, 3, 0], [0, 3, 1], [0, 1, 3]]]) / 4
 # That blends the outermost pixel with zeros. It should be whole within the image, and absent beyond it.
@@ -85,13 +89,25 @@ def _by_phase(e: Emitter, layer: Layer, image: Value, down: np.ndarray, across: 
 
 
 def _nearest(e: Emitter, layer: Layer, source: Enlargement) -> Value:
-    """With the phases counted from the last place of the pixel before, each reads two old pixels."""
-    factor = source.factor
-    new = np.add.outer(range(factor), range(3)) - factor
-    shares = np.stack([new < 0, new >= 0], 2).astype(float)
-    phases = dataclasses.replace(_by_phase(e, layer, source.image, shares, shares), margins=((1, 1), (1, 1)))
+    """With the phases counted from the second place of the pixel before, the last two read two old pixels.
+
+    The others lie within one, and so are equal. A zero tap for the next pixel would let its NaN in.
+    """
+    factor, image = source.factor, source.image
+
+    def convolved(down: np.ndarray, across: np.ndarray) -> Value:
+        rows, columns = ((1, shares.shape[2] - 1) for shares in (down, across))
+        return dataclasses.replace(_by_phase(e, layer, image, down, across), margins=(rows, columns)).emit(e)
+
+    def row(down: np.ndarray) -> Value:
+        return e.concatenate([convolved(down, _WITHIN)] * (factor - 2) + [convolved(down, _STRADDLING)], 3)
+
+    if factor == 2:
+        whole = convolved(_STRADDLING, _STRADDLING)
+    else:
+        whole = e.concatenate([row(_WITHIN)] * (factor - 2) + [row(_STRADDLING[:1]), row(_STRADDLING[1:])], 3)
     crop = {axis: (factor - 1, layer.shape[axis] + factor - 1, 1) for axis in (1, 2)}
-    return sliced(e, e.depth_to_space(phases.emit(e), factor), crop)
+    return sliced(e, e.depth_to_space(whole, factor), crop)
 
 
 def _bilinear(e: Emitter, layer: Layer, source: Enlargement, convolve: Convolve) -> Value:

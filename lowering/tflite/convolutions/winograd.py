@@ -7,12 +7,12 @@ of one mixture of the tile's inputs, by one mixture of the taps. Sums of the res
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from lowering.ir import FLOAT32
-from lowering.tflite.convolutions.layers import Layer, Margin, add, counts_things, derived, padded
+from lowering.tflite.convolutions.layers import Layer, add, counts_things, derived, is_masked, padded
 from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.ir.graph import Value
 from lowering.tflite.legalize.windows import VALID
@@ -20,10 +20,17 @@ from shape_inference import Size, SizeEnv, ceildiv, names_in
 
 # By the size of a tile: where its polynomials are evaluated, besides infinity.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
-_TILES = ((2,), (4,), (2, 2), (4, 4))
 
-# Costs in multiply-adds, by the number of tiled axes; docs/performance.md gives their source.
-_PER_ELEMENT = {0: 0, 1: 58, 2: 125}  # of the input and the output, for mixing and interleaving
+Tile = tuple[int, ...]  # its outputs along the height, or along both axes
+
+# Only in this tile does each output depend on its own window alone. A tile of 4 sums products that read
+# beyond the window and cancel. And XNNPACK reads beyond a kernel of two taps, so both axes are mixed at once.
+_LOCAL_TILE = (2, 2)
+LOCAL_TILES = (_LOCAL_TILE,)
+ALL_TILES = ((2,), (4,), _LOCAL_TILE, (4, 4))
+
+# Costs in multiply-adds; docs/performance.md gives their source.
+_PER_ELEMENT = {(): 0, (2,): 58, (4,): 58, (2, 2): 105, (4, 4): 125}  # in or out, for mixing and interleaving
 _PER_PRODUCT = 400_000  # for starting the ops around it
 _PER_WEIGHT = 32  # for fetching it
 _UNNOTICED = 5_000_000  # about 0.05 ms
@@ -31,14 +38,16 @@ _PER_GROWTH = 0.03  # of the layer's time, that each further copy of its weights
 _LEAST_SAVING = 0.05
 
 
-def _cost(tile: Sequence[int], image: Sequence[int], inputs: int, outputs: int) -> int:
+def _cost(tile: Tile, image: Sequence[int], inputs: int, outputs: int) -> int:
     products, whole = math.prod(m + 2 for m in tile), image[len(tile) :]
     places = math.prod(ceildiv(size, m) for size, m in zip(image, tile, strict=False)) * math.prod(whole)
     each = 3 ** len(whole) * inputs * outputs * (places + _PER_WEIGHT) + _PER_PRODUCT
-    return products * each + _PER_ELEMENT[len(tile)] * math.prod(image) * (inputs + outputs)
+    return products * each + _PER_ELEMENT[tile] * math.prod(image) * (inputs + outputs)
 
 
-def best_tile(sizes: SizeEnv, image: Sequence[Size], inputs: int, outputs: int) -> tuple[int, ...] | None:
+def best_tile(
+    sizes: SizeEnv, image: Sequence[Size], inputs: int, outputs: int, tiles: Sequence[Tile]
+) -> Tile | None:
     """The best for one image of a typical size, among those that lose little at the example's."""
     if sizes.depends_on_values(names_in(*image)):
         return None
@@ -47,7 +56,7 @@ def best_tile(sizes: SizeEnv, image: Sequence[Size], inputs: int, outputs: int) 
     scores = {
         tile: cost(tile, typical) / cost((), typical)
         + _PER_GROWTH * (math.prod((m + 2) / 3 for m in tile) - 1)
-        for tile in _TILES
+        for tile in tiles
         if cost(tile, example) <= 1.1 * cost((), example) + _UNNOTICED
     }
     return min(
@@ -68,29 +77,24 @@ def _mixtures(m: int) -> tuple[np.ndarray, np.ndarray]:
     return inputs, taps
 
 
-def _mixed(e: Emitter, x: Value, axis: int, shares: np.ndarray, margin: Margin) -> Value:
-    """One value for each tile, by a depthwise convolution that has only the taps that are not zero."""
-    m, used, channels = len(shares) - 2, np.flatnonzero(shares), x.shape[3]
-    gap = 2 if (np.diff(used) == 2).all() else 1
-    first, last = min(int(used[0]), margin[0]), int(used[-1])
-    gap = gap if first == used[0] else 1
-    taps = shares[first : last + 1 : gap]
-    margins = [(0, 0), (0, 0)]
-    margins[axis - 1] = margin[0] - first, max(margin[1] + last - 2, 0)
-    kernel = np.expand_dims(np.tile(taps[:, None], channels), (0, 3 - axis))
-    shape = list(x.shape)
-    shape[axis] = e.env.simplify(ceildiv(x.shape[axis] + sum(margin) - 2, m))
-    letter = " HW"[axis]
-    options = {"strideH": 1, "strideW": 1, f"stride{letter}": m, f"dilation{letter}Factor": gap}
+def _mixed(e: Emitter, layer: Layer, shares: Mapping[int, np.ndarray]) -> Layer:
+    """Mix each tile's inputs along these axes, by a depthwise convolution without zero taps."""
+    x, channels = layer.image, layer.image.shape[3]
+    taps, margins, shape = [np.ones(1), np.ones(1)], [(0, 0), (0, 0)], list(x.shape)
+    options = {"strideH": 1, "strideW": 1}
+    for axis, row in shares.items():
+        m, used, (before, after) = len(row) - 2, np.flatnonzero(row), layer.margins[axis]
+        first, last = int(used[0]), int(used[-1])
+        gap = 2 if (np.diff(used) == 2).all() else 1
+        taps[axis] = row[first : last + 1 : gap]
+        margins[axis] = before - first, after + last - 2
+        shape[axis + 1] = e.env.simplify(ceildiv(x.shape[axis + 1] + before + after - 2, m))
+        options |= {f"stride{'HW'[axis]}": m, f"dilation{'HW'[axis]}Factor": gap}
+    kernel = np.outer(*taps)[None, :, :, None].repeat(channels, 3)
     weights = [e.constant(array, FLOAT32) for array in (kernel, np.zeros(channels))]
-    return e.op(
-        "DEPTHWISE_CONV_2D",
-        [padded(e, x, margins), *weights],
-        shape,
-        padding=VALID,
-        depthMultiplier=1,
-        **options,
-    )
+    inputs = [padded(e, x, margins), *weights]
+    image = e.op("DEPTHWISE_CONV_2D", inputs, shape, padding=VALID, depthMultiplier=1, **options)
+    return dataclasses.replace(layer, image=image)
 
 
 def _places(e: Emitter, products: Sequence[Value], activation: int) -> list[Value]:
@@ -110,28 +114,41 @@ def _places(e: Emitter, products: Sequence[Value], activation: int) -> list[Valu
     return results
 
 
-def _woven(e: Emitter, places: Sequence[Value], axis: int, size: Size) -> Value:
+def _sources(e: Emitter, size: Size, skipped: int, m: int, tile_step: Size, place_step: Size) -> Value:
+    """For each of `size` outputs along an axis, where it lies among the tiles and their places."""
+    position = e.binary("ADD", e.sizes.ruler(size), skipped)
+    by_tile = e.binary("MUL", e.binary("FLOOR_DIV", position, m), e.sizes.scalar(tile_step))
+    by_place = e.binary("MUL", e.binary("FLOOR_MOD", position, m), e.sizes.scalar(place_step))
+    return e.binary("ADD", by_tile, by_place)
+
+
+def _woven(e: Emitter, places: Sequence[Value], tile: Tile, layer: Layer, skipped: Sequence[int]) -> Value:
     """One GATHER interleaves and crops."""
-    m, count = len(places), places[0].shape[axis]
-    position = e.sizes.ruler(size)
-    start = e.binary("MUL", e.binary("FLOOR_MOD", position, m), e.sizes.scalar(count))
-    order = e.binary("ADD", start, e.binary("FLOOR_DIV", position, m))
-    return e.gather(e.concatenate(places, axis), order, axis)
+    batch, down, across, channels = places[0].shape
+    _, height, width, _ = layer.shape
+    if len(tile) == 1:
+        return e.gather(e.concatenate(places, 1), _sources(e, height, skipped[0], tile[0], 1, down), 1)
+    pixels = e.reshape(e.concatenate(places, 3), (batch, down * across * len(places), channels))
+    rows = _sources(e, height, skipped[0], tile[0], across * len(places), 1)
+    columns = _sources(e, width, skipped[1], tile[1], len(places), tile[0])
+    return e.gather(pixels, e.binary("ADD", e.reshape(rows, (height, 1)), columns), 1)
 
 
-def _in_tiles(e: Emitter, layer: Layer, tile: Sequence[int], chosen: tuple[int, ...] = ()) -> list[Value]:
+def _in_tiles(e: Emitter, layer: Layer, tile: Tile, chosen: tuple[int, ...] = ()) -> list[Value]:
     """Each place along the remaining tiled axes, the last slowest, for these products of the earlier."""
     if (done := len(chosen)) == len(tile):
+        if tile == _LOCAL_TILE:
+            layer = _mixed(e, layer, {axis: _mixtures(2)[0][number] for axis, number in enumerate(chosen)})
         return [_product(e, layer, tile, chosen)]
     inner = []
     for number, shares in enumerate(_mixtures(tile[done])[0]):
-        image = _mixed(e, layer.image, done + 1, shares, layer.margins[done])
-        inner.append(_in_tiles(e, dataclasses.replace(layer, image=image), tile, (*chosen, number)))
+        part = layer if tile == _LOCAL_TILE else _mixed(e, layer, {done: shares})
+        inner.append(_in_tiles(e, part, tile, (*chosen, number)))
     activation = 0 if done else layer.activation
     return [place for products in zip(*inner, strict=True) for place in _places(e, products, activation)]
 
 
-def _product(e: Emitter, layer: Layer, tile: Sequence[int], chosen: tuple[int, ...]) -> Value:
+def _product(e: Emitter, layer: Layer, tile: Tile, chosen: tuple[int, ...]) -> Value:
     """The one at the point 1 counts once in each output, so it takes the bias."""
 
     def mixed_taps(kernel: np.ndarray) -> np.ndarray:
@@ -146,13 +163,16 @@ def _product(e: Emitter, layer: Layer, tile: Sequence[int], chosen: tuple[int, .
     return Layer(layer.image, kernel, margins, layer.bias if set(chosen) == {1} else None).emit(e)
 
 
-def tiled(e: Emitter, layer: Layer) -> Value | None:
-    """The layer's result, if that is cheaper this way."""
+def tiled(e: Emitter, layer: Layer, tiles: Sequence[Tile]) -> Value | None:
+    """The layer's result, if one of these tiles makes it cheaper."""
     outputs, *taps, inputs = layer.kernel.shape
-    _, height, width, _ = layer.shape
-    tile = best_tile(e.env, (height, width), inputs, outputs) if taps == [3, 3] else None
-    if tile is None or counts_things(layer.kernel):
+    tile = best_tile(e.env, layer.shape[1:3], inputs, outputs, tiles) if taps == [3, 3] else None
+    if tile is None or counts_things(layer.kernel) or is_masked(layer.kernel):
         return None
-    places = _in_tiles(e, layer, tile)
-    columns = [_woven(e, places[i : i + tile[0]], 1, height) for i in range(0, len(places), tile[0])]
-    return _woven(e, columns, 2, width) if len(tile) > 1 else columns[0]
+    # Most mixtures start at a tile's second input, so the first tile must start in the margin.
+    margins, skipped = list(layer.margins), []
+    for axis, (before, after) in enumerate(layer.margins[: len(tile)]):
+        margins[axis] = 1, after
+        skipped.append(1 - before)
+    places = _in_tiles(e, dataclasses.replace(layer, margins=(margins[0], margins[1])), tile)
+    return _woven(e, places, tile, layer, skipped)

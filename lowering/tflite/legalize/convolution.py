@@ -10,7 +10,7 @@ import numpy as np
 
 from lowering.ir import Builder, Op, Tensor, define
 from lowering.tflite.ir import folding
-from lowering.tflite.legalize import views, windows
+from lowering.tflite.legalize import depthwise, views, windows
 from lowering.tflite.legalize.emptiness import may_be_empty, with_spare
 from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.views import View
@@ -31,11 +31,15 @@ def convolution(c: Legalizer, op: Op, x: View, kernel: View) -> View:
         x = c.expand(lambda b, x: b.pad(x, 0, [0] * x.rank, [0] * x.rank, [0, 0, *gaps]), x)
     if x.rank > 4:
         return c.expand(lambda b, x, kernel: _by_planes(b, x, kernel, attributes), x, kernel)
+    if c.keep_nan and depthwise.reads_beyond_window(kernel, attributes["groups"]):
+        return c.expand(lambda b, x, kernel: depthwise.in_pieces(b, x, kernel, attributes), x, kernel)
     layout = windows.image_layout(x.rank)
     image, filters = views.dense(e, x, layout), views.dense(e, kernel, layout)
     rows, columns = both = windows.image_windows(kernel.shape[2:], *(attributes[key] for key in _WINDOW))
     if not any(gaps) and (unpadded := windows.before_same_padding(c, op.operands[0], 0, both)):
         image, both = unpadded
+    if is_static(filters.shape[3]):  # XNNPACK counts the groups by the channels that the file states
+        image = e.reshape(image, [*image.shape[:3], filters.shape[3] * attributes["groups"]])
     shape = windows.window_shape(e, image, both, channels := filters.shape[0])
     same = windows.pads_as_same(e, image, both)
     options = {
@@ -50,7 +54,13 @@ def convolution(c: Legalizer, op: Op, x: View, kernel: View) -> View:
         code, filters = "DEPTHWISE_CONV_2D", e.transpose(filters, [3, 1, 2, 0])
         options["depthMultiplier"] = channels // groups
     bias = e.broadcast(e.constant(0, image.dtype), [channels])
-    result = e.op(code, [image if same else windows.padded(e, image, both), filters, bias], shape, **options)
+    image = image if same else windows.padded(e, image, both)
+    if c.keep_nan and filters.is_float and not filters.constant:
+        # LiteRT's own kernel takes these, and gives the largest float for infinity. Doubling that overflows.
+        halved = e.op(code, [image, e.binary("MUL", filters, 0.5), bias], shape, **options)
+        result = e.binary("MUL", halved, 2)
+    else:
+        result = e.op(code, [image, filters, bias], shape, **options)
     return View.laid_out(result, layout, op.results[0].shape)
 
 
@@ -119,10 +129,7 @@ def conv_transpose(c: Legalizer, op: Op, x: View, weight: View) -> View | None:
         kernel = kernel[:, :, *(slice(t[0], t[-1] + 1, gap) for t, gap in zip(taps, gaps, strict=True))]
         first = [count - places[0] for count, places in zip(before, taps, strict=True)]
         last = [count - most + places[-1] for count, most, places in zip(after, reach, taps, strict=True)]
-        # XNNPACK adds zero taps of its own to a kernel with one channel in and out of each group.
-        copies = 2 if kernel.shape[:2] == (groups, 1) else 1
-        result = b.convolution(x, b.constant(kernel.repeat(copies, 0)), ones, first, last, gaps, groups)
-        return b.slice_axis(result, 1, 0, result.shape[1], copies)
+        return b.convolution(x, b.constant(kernel), ones, first, last, gaps, groups)
 
     def formula(b: Builder, x: Tensor, filters: Tensor) -> Tensor:
         if is_real.all() or not c.keep_nan:

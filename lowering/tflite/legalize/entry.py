@@ -16,7 +16,6 @@ from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.ir.graph import Subgraph, Value
 from lowering.tflite.ir.kernels import first_late_node
 from lowering.tflite.legalize.complex_numbers import without_complex
-from lowering.tflite.legalize.emptiness import may_be_empty
 from lowering.tflite.legalize.legalizer import Legalizer
 from lowering.tflite.legalize.views import View
 from lowering.tflite.profiles import Profile
@@ -48,9 +47,9 @@ def legalize(module: Module, profile: Profile, narrow: bool, keep_nan: bool) -> 
             e.location = x.op.location if x.op else Location()
             outputs.append(e.cast(c.dense(view), c.storage(x.element)))
         subgraph = e.finish(inputs, outputs)
-        if first_late_node(subgraph):  # Python cannot read a late tensor that has shrunk to nothing
-            outputs = [e.copy(x) if may_be_empty(c, x.shape) else x for x in subgraph.outputs]
-            subgraph = e.finish(inputs, outputs)
+        if first_late_node(subgraph):
+            # A late op moves its result out of the caller's buffer, and Python cannot read it if it is empty.
+            subgraph = e.finish(inputs, [e.copy(x) for x in subgraph.outputs])
     except Unsupported as error:
         c.obstacles.append(Obstacle(e.location, error.reason, error.fix))
     if c.obstacles:

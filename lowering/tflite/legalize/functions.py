@@ -98,8 +98,9 @@ def exponential_or_log(c: Legalizer, op: Op, x: View) -> View:
         return kernel(c, code, x)
 
     def compute(x: Value) -> Value:
-        if code == "EXP":
-            result = e.unary(code, x)
+        if code == "EXP":  # XNNPACK's overflows a little early, at 88.4
+            root = e.unary(code, e.binary("MUL", x, 0.5))
+            result = e.binary("MUL", root, root)
         else:
             excess = _excess(c, x)
             scaled = e.unary(code, e.binary("DIV", x, e.binary("ADD", excess, 1)))

@@ -8,7 +8,7 @@ from shape_inference import names_in
 def late_dims(module: Module) -> set[str]:
     """A Dim that the graph binds is early only if it is worked out from early ones, by measuring."""
     late: set[str] = set()
-    for op in module.main.ops:
+    for op in module.main.walk():
         if op.name != "bind_size":
             continue
         name, source = op.attributes["name"], op.operands[0].op

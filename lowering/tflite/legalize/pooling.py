@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,10 @@ from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.views import View
 
 _WINDOW = ("kernel", "stride", "low", "high")
+
+# The GPU's max pool starts from -10000. Lower maxima come from a second pool, of a shrunken image.
+_GPU_REACH = 2.0**13
+_GPU_SHRINKING = 2.0**128 / _GPU_REACH
 
 
 @handles("reduce_window")
@@ -62,12 +67,18 @@ def pool(c: Legalizer, op: Op, x: View) -> View | None:
         return with_spare(c, op, lambda b, x: _pooled(b, x, is_max, *window), x, axes=2)
     if x.rank > 4:
         return c.expand(lambda b, x: _by_planes(b, x, attributes, is_max), x)
+    if c.keep_nan and any(map(operator.gt, attributes["stride"], attributes["kernel"])):
+        return c.expand(lambda b, x: _with_gaps(b, x, attributes, is_max), x)
     layout = windows.image_layout(x.rank)
     image, both = views.dense(e, x, layout), windows.image_windows(*(attributes[key] for key in _WINDOW))
     if is_max and (unpadded := windows.before_same_padding(c, op.operands[0], -math.inf, both)):
         image, both = unpadded
     padding = windows.SAME if is_max and windows.pads_as_same(e, image, both) else windows.VALID
     result = _pool(c, "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D", image, both, padding)
+    if is_max and e.profile.is_gpu and image.span[0] < -_GPU_REACH:
+        shrunk = _pool(c, "MAX_POOL_2D", e.binary("MUL", image, 1 / _GPU_SHRINKING), both, padding)
+        is_in_reach = e.binary("GREATER", result, -_GPU_REACH)
+        result = e.select(is_in_reach, result, e.binary("MUL", shrunk, _GPU_SHRINKING))
     if c.keep_nan and is_max:  # XNNPACK's maximum skips NaN, and its average turns it into -inf
         result = nan_where(c, result, _pool(c, "AVERAGE_POOL_2D", magnitude(c, image), both, padding))
     elif c.keep_nan and image.span[0] >= 0:
@@ -83,6 +94,16 @@ def _pooled(b: Builder, x: Tensor, is_max: bool, *window: Any) -> Tensor:
     if is_max:
         return max_pool(b, x, kernel, stride, low, high, [1] * len(kernel))
     return avg_pool(b, x, kernel, stride, low, high)
+
+
+def _with_gaps(b: Builder, x: Tensor, attributes: Mapping[str, Any], is_max: bool) -> Tensor:
+    """XNNPACK takes no stride beyond the window, and LiteRT's own kernel loses infinity. So pool densely."""
+    kernel, stride, low, high = (attributes[key] for key in _WINDOW)
+    dense = [
+        max(n for n in range(1, size + 1) if step % n == 0) for size, step in zip(kernel, stride, strict=True)
+    ]
+    x = _pooled(b, x, is_max, kernel, dense, low, high)
+    return b.slice(x, [0] * x.rank, x.shape, [1, 1, *map(operator.floordiv, stride, dense)])
 
 
 def _by_planes(b: Builder, x: Tensor, attributes: Mapping[str, Any], is_max: bool) -> Tensor:

@@ -128,7 +128,7 @@ def test_an_index_out_of_range_fails_with_the_users_line():
 def test_a_late_shape_is_announced_with_its_op():
     program = export(lambda x: x[x > 0] * 2, torch.randn(3), {0: BATCH})
     with pytest.warns(LateShapeWarning, match=r"aten\.index.*test_tflite_model\.py.*CompiledModel"):
-        edge = to_tflite(program)
+        edge = to_tflite(program, fixed_size=False)
     assert "aten.index" in edge.report().late_shape
     assert edge(torch.tensor([1.0, -1, 3, 0])).tolist() == [2, 6]
     assert edge(-torch.ones(4)).tolist() == edge(torch.tensor([-1.0])).tolist() == []

@@ -202,3 +202,13 @@ def test_default_static_files_avoid_what_the_gpu_gets_wrong(module):
     place = model.get_signature_by_index(0)["outputs"].index(edge.output_names[0])
     got = torch.tensor(outputs[place].read(wanted.numel(), x.numpy().dtype))
     assert torch.allclose(got, wanted.flatten(), atol=1e-3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_max_pool_reaches_the_lowest_float(padding):
+    case = Case(torch.nn.MaxPool2d(3, 2, padding), f32(1, 3, Dim("h", min=4, max=20), 7))
+    file, (x,) = on_gpu(case.export()), case.inputs_at("untraced")
+    assert not file.report().buckets
+    for image in (x, x * 1e-6, x * 1e4 - 2e4, x * 1e9 - 1e10, torch.full_like(x, torch.finfo().min)):
+        torch.testing.assert_close(file(image), case.module(image), rtol=0, atol=0)

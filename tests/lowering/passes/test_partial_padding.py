@@ -84,6 +84,19 @@ def test_layers_on_chosen_rows_keep_their_kernels():
     assert {"MAX_POOL_2D", "GELU", "SOFTMAX"} <= edge.report().ops.keys()
 
 
+def test_chosen_channels_that_must_fit_a_weight():
+    slopes, kernel = torch.randn(4), torch.randn(4, 2, 2)
+
+    def head(x):
+        chosen = x[:, x[0, :, 0] >= x[0, :, 0].topk(4).values[-1]]
+        return F.prelu(chosen, slopes), F.conv_transpose1d(chosen, kernel, stride=2, groups=2)
+
+    case = Case(head, f32(2, SEQ, 3))
+    (x,) = case.inputs_at("untraced")
+    for fixed_size in (None, True):  # by default, its static outputs are not padded
+        assert_matches(to_tflite(case.export(), fixed_size=fixed_size)(x), head(x))
+
+
 def test_a_size_without_a_bound_is_refused():
     program = Case(lambda n: torch.arange(n.sum().long().abs().item()), f32(SEQ)).export()
     with pytest.raises(ExportError, match=r"(?s)has no bound.*test_partial_padding.py.*torch._check"):

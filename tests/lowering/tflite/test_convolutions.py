@@ -1,5 +1,7 @@
 """Convolutions with fewer products give the same results, at every remainder of a tile and at each border."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch.export import Dim
 
 from hlo_export import to_tflite
 from lowering.tflite.convolutions import winograd
-from tests.harness import Case, check, f32
+from tests.harness import Case, assert_matches, check, f32
 
 BATCH, H, W = Dim("batch", min=1, max=3), Dim("h", min=3, max=300), Dim("w", min=3, max=300)
 PLACES = [
@@ -39,6 +41,78 @@ def test_a_wide_layer_is_tiled_unless_the_user_says_no():
     assert ops_of(check(case, "tflite"))["CONV_2D"] > 1
     for options in ({"winograd": False}, {"quantize": "dynamic_int8"}, {"target": "gpu"}):
         assert ops_of(to_tflite(case.export(), **options))["CONV_2D"] == 1
+
+
+def test_tiles_of_four_are_a_choice():
+    program = wide(nn.Conv2d(96, 96, 3, padding=1), size=128).export()
+    assert ops_of(to_tflite(program))["CONV_2D"] == 16
+    assert ops_of(to_tflite(program, winograd=True))["CONV_2D"] == 36
+
+
+def assert_keeps_to_windows(case, places):
+    """A huge, infinite or NaN pixel changes no bit outside eager's windows, and zeros stay exact."""
+    file, generator = check(case, "tflite", places), torch.Generator().manual_seed(0)
+    for (x,) in map(case.inputs_at, places):
+        marked = torch.rand(x.shape[0], 1, *x.shape[2:], generator=generator) < 0.03
+        marked[..., -1] |= marked[..., 0]
+        with torch.no_grad():
+            is_apart = case.module(x.masked_fill(marked, math.nan)).isfinite()
+            sparse = case.module(x * marked)
+        for marker in (1e30, math.inf, -math.inf, math.nan):
+            assert torch.equal(file(x.masked_fill(marked, marker))[is_apart], file(x)[is_apart])
+        assert torch.equal(file(x.masked_fill(marked, math.nan)).isnan(), ~is_apart)
+        assert not file(x * marked)[sparse == 0].any()
+    return file
+
+
+@pytest.mark.parametrize("padding", [0, 1, 2])
+def test_by_default_a_tiled_output_depends_on_its_own_window(padding):
+    sides = Dim("h", min=40, max=300), Dim("w", min=40, max=300)
+    case = Case(nn.Conv2d(128, 128, 3, padding=padding, bias=False), f32(BATCH, 128, *sides), atol=1e-4)
+    file = assert_keeps_to_windows(case, [{"batch": 2, "h": 41, "w": 40}, {"batch": 1, "h": 40, "w": 43}])
+    assert ops_of(file)["CONV_2D"] == 16
+
+
+def test_a_causal_kernel_ignores_what_it_masks():
+    layer = nn.Conv2d(96, 96, 3, padding=1).requires_grad_(False)
+    layer.weight[:, :, 2] = 0
+    file, x = check(wide(layer), "tflite"), torch.randn(1, 96, 64, 64)
+    changed = x.index_fill(2, torch.arange(31, 64), 1e6)
+    assert torch.equal(file(changed)[:, :, :31], file(x)[:, :, :31])
+
+
+@pytest.mark.parametrize(
+    ("mode", "factor"), [("nearest", 2), ("nearest", 3), ("nearest", 4), ("bilinear", 2)]
+)
+def test_an_output_of_an_enlarged_image_depends_on_its_own_window(mode, factor):
+    layers = nn.Sequential(nn.Upsample(scale_factor=factor, mode=mode), nn.Conv2d(3, 4, 3, 1, 1, bias=False))
+    assert_keeps_to_windows(Case(layers, f32(BATCH, 3, H, W)), PLACES)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(nn.Conv2d(3, 3, size, padding=3, groups=3) for size in (1, (2, 1), (1, 5), (2, 3), 4, (7, 1), 6)),
+        nn.Conv2d(3, 3, (1, 2), stride=2, groups=3),
+        nn.Conv2d(3, 3, (3, 5), stride=(2, 3), padding=(1, 4), dilation=(1, 2), groups=3),
+        nn.Sequential(nn.Flatten(2), nn.Conv1d(3, 3, 15, padding=7, groups=3)),
+        nn.ConvTranspose2d(3, 3, (1, 2), groups=3),
+        nn.ConvTranspose2d(3, 3, 3, stride=2, groups=3),
+    ],
+)
+def test_a_depthwise_output_depends_on_its_own_window(layer):
+    assert_keeps_to_windows(Case(layer, f32(BATCH, 3, H, W)), PLACES)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_computed_weights_keep_infinity(groups):
+    def correlate(x, weight):
+        return F.conv2d(x, weight, groups=groups)
+
+    case = Case(correlate, f32(1, 2, H, W), f32(2, 2 // groups, 2, 2))
+    x, weight = case.inputs_at("untraced")
+    x[0, 0, 1, 1] = math.inf
+    assert_matches(check(case, "tflite", PLACES)(x, weight), correlate(x, weight))
 
 
 @pytest.mark.parametrize(

@@ -107,11 +107,12 @@ def selecting(function):
     return lambda x: function(x[x[:, 0, 0, 0] > 0])
 
 
-@pytest.mark.parametrize("source", ["input", "selection"])
+@pytest.mark.parametrize("source", ["input", "selection", "padded selection"])
 @pytest.mark.parametrize("name", ON_IMAGES)
 def test_tflite_kernels_take_empty_tensors(name, source):
     function = ON_IMAGES[name] if source == "input" else selecting(ON_IMAGES[name])
-    model = hlo_export.to_tflite(Case(function, f32(ROWS, 4, 6, 6)).export())
+    program = Case(function, f32(ROWS, 4, 6, 6)).export()
+    model = hlo_export.to_tflite(program, fixed_size=None if source == "padded selection" else False)
     for rows in (0, 3, 0, 1):  # a kernel may go wrong only on shrinking, or on growing again
         if model.signature.limits and not rows:  # a heavy kernel's input, as the manual says
             continue
@@ -122,7 +123,7 @@ def test_tflite_kernels_take_empty_tensors(name, source):
 
 def test_that_sweep_reaches_every_kernel():
     everything = Case(lambda x: [f(x) for f in ON_IMAGES.values()], f32(ROWS, 4, 6, 6))
-    reached = hlo_export.to_tflite(everything.export()).report().ops
+    reached = hlo_export.to_tflite(everything.export(), fixed_size=False).report().ops
     never_empty = {"ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE"}
     never_empty |= {"RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"}  # what may be empty is gathered instead
     never_empty |= {"NON_MAX_SUPPRESSION_V4"}  # it always gets a spare box
@@ -203,3 +204,20 @@ def test_tflite_broadcasts_stay_within_the_ranks_of_old_runtimes(rank, lead):
     for node in graph._get_ops_details():
         if node["op_name"] in most and len(given := {shapes[index] for index in node["inputs"]}) > 1:
             assert max(map(len, given)) <= most[node["op_name"]]
+
+
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
+@pytest.mark.parametrize(("size", "stride", "padding"), [(2, 3, 0), ((1, 3), (2, 4), 0), (3, 6, 1)])
+def test_a_pool_with_gaps_keeps_infinity(pool, size, stride, padding):
+    case = Case(
+        lambda x: pool(x, size, stride, padding, ceil_mode=True), f32(1, 2, Dim("h", min=4, max=19), 13)
+    )
+    file = check(case, "tflite")
+    for number in (-math.inf, math.inf, math.nan):
+        x = torch.full((1, 2, 7, 13), number)
+        assert_matches(file(x), case.module(x))
+
+
+def test_the_exponential_overflows_no_sooner_than_in_pytorch():
+    x = torch.tensor([0, 88, 88.5, 88.72, 88.73, math.inf, -math.inf, math.nan])
+    assert_matches(hlo_export.to_tflite(Case(torch.exp, x).export())(x), x.exp())

@@ -101,7 +101,7 @@ def test_the_report_prints_and_is_json():
 
 
 def test_operators_have_the_versions_that_their_uses_need(tmp_path):
-    grouped = torch.randn(4, 2, 1, 1)
+    grouped = torch.randn(4, 2, 2, 2)
 
     def fn(x):
         return (

@@ -270,10 +270,12 @@ def test_a_selection_of_nothing_goes_through_heavy_ops():
         chosen = F.max_pool1d(F.conv1d(x[keep], kernel), 2).flatten(1)
         return (chosen @ chosen.t()).softmax(1), chosen.flip(0), keep.nonzero()
 
+    case = Case(head, f32(SEQ, 2, 5), boolean(SEQ))
     with pytest.warns(LateShapeWarning):
-        edge = check(Case(head, f32(SEQ, 2, 5), boolean(SEQ)), "tflite")
-    x, keep = torch.randn(4, 2, 5), torch.zeros(4, dtype=torch.bool)
-    assert_matches(edge(x, keep), head(x, keep))
+        late = to_tflite(case.export(), fixed_size=False)
+    padded, nothing = check(case, "tflite"), (torch.randn(4, 2, 5), torch.zeros(4, dtype=torch.bool))
+    for inputs in (case.inputs_at("max"), nothing):
+        assert_matches([late(*inputs), padded(*inputs)], [head(*inputs)] * 2)
 
 
 @pytest.mark.parametrize(
