@@ -53,7 +53,7 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
     The result may be cut off at `most`.
     """
     if reads_values(symbols, expression) or _reads_unbounded_items(b, symbols, expression):
-        return item(b, symbols.computation(expression, int)(b, torch.int64))
+        return _computed(b, symbols, expression)
     try:
         return symbols.size(expression)
     except NotASize:
@@ -61,7 +61,10 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
     table, inside = symbols.table(expression)
     finite = table.values[np.abs(table.values) < 2**31]
     low, high = int(finite.min(initial=2**31)), int(finite.max(initial=0))
-    if (parts := _scaled_parts(b, symbols, expression.args[0])) is not None:
+    parts = _scaled_parts(b, symbols, expression.args[0])
+    if not (parts and table.beyond) and not table.is_near(0):
+        return _computed(b, symbols, expression)
+    if parts is not None:
         if table.beyond:
             exact = symbols.guess(expression)
             bound = b.sizes.upper_bound(exact)
@@ -76,9 +79,15 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
     return rounding.named(b, table.looked_up(b, guess), low, high) if size is None else size
 
 
+def _computed(b: Path, symbols: Symbols, expression: Any) -> Any:
+    return item(b, symbols.computation(expression, int)(b, torch.int64))
+
+
 def _reads_unbounded_items(b: Path, symbols: Symbols, expression: Any) -> bool:
-    """Whether a formula has an int that neither its range nor this path's tests keep to a size's 32 bits."""
-    sizes = [symbols.known[name] for name in expression.free_symbols]
+    """A fraction of ints that this path's tests keep small is still a size."""
+    if not symbols.is_fraction(expression.args[0]):
+        return symbols.may_be_huge(expression)
+    sizes = [sign * symbols.known[name] for name in expression.free_symbols for sign in (1, -1)]
     return symbols.may_be_huge(expression) and not all(b.reach.proves(le(size, 2**31)) for size in sizes)
 
 
@@ -127,9 +136,12 @@ def compared(b: Path, symbols: Symbols, test: Any) -> RuntimeScalar:
 def failures(b: Path, symbols: Symbols, expression: Any) -> Iterator[tuple[Condition | Tensor, Exception]]:
     """Each error that Python may raise at a formula's last operation, after the test for when it does."""
     for tests, error in failures_of(expression):
-        if not all(_may_hold(b, symbols, test) for test in tests):
+        known = [_known_outcome(b, symbols, test) for test in tests]
+        if False in known:
             continue
-        outcomes = [_outcome(b, symbols, test) for test in tests if test.free_symbols]
+        outcomes = [
+            _outcome(b, symbols, test) for test, each in zip(tests, known, strict=True) if each is None
+        ]
         if any(isinstance(outcome, Tensor) for outcome in outcomes):
             flags = (outcome if isinstance(outcome, Tensor) else b.truth(outcome) for outcome in outcomes)
             yield functools.reduce(operator.and_, flags), error
@@ -137,17 +149,15 @@ def failures(b: Path, symbols: Symbols, expression: Any) -> Iterator[tuple[Condi
             yield all_of(*outcomes), error
 
 
-def _may_hold(b: Path, symbols: Symbols, test: Any) -> bool:
+def _known_outcome(b: Path, symbols: Symbols, test: Any) -> bool | None:
     if not test.free_symbols:
         return bool(compute_on_arrays(test, {}))
-    if test.rel_op == "==" and test.rhs is sympy.oo and not reads_values(symbols, test):
-        return False
-    return estimate(symbols.computation(test, bool).formula(b), b.sizes).high > 0
+    if test.rhs is sympy.oo and not reads_values(symbols, test):  # a formula of sizes is finite
+        return test.rel_op == "<"
+    return None if estimate(symbols.computation(test, bool).formula(b), b.sizes).high > 0 else False
 
 
 def _outcome(b: Path, symbols: Symbols, test: Any) -> Any:
-    if test.rhs is sympy.oo and not reads_values(symbols, test):
-        return all_of()  # a formula of sizes is finite
     try:
         return symbols.condition(test)
     except NotASize:

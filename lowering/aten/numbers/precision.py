@@ -215,7 +215,9 @@ def _function(name: str, x: Estimate) -> Estimate:
     elif name == "exp":
         result, gain = Estimate(*_span(name, x)), x.largest
     elif name in ("sin", "cos"):
-        result, gain = Estimate(-1, 1, min(x.least, 2**-64)), 2 if x.largest <= 1 else math.inf
+        if x.largest > 1:  # LiteRT's error grows with the angle
+            return Estimate(-1, 1)
+        result, gain = Estimate(-1, 1, x.least / 2), 2
     else:
         result = Estimate(*_span(name, Estimate(max(x.low, x.least), x.high)), 2**-56)
         gain = 1.5 / result.gap if result.gap else math.inf

@@ -109,6 +109,12 @@ class Table:
         """A size in the table's variables, in terms of the Dims."""
         return substitute(size, self.variables)
 
+    def is_near(self, guess: Size) -> bool:
+        """Whether `errors` can tell what `guess` lacks."""
+        with np.errstate(invalid="ignore"):
+            gaps = np.abs(self.values - evaluate_arrays(guess, self.grid))
+        return bool((~np.isfinite(self.values) | ((gaps < 2**31) & (np.abs(self.values) < 2**53))).all())
+
     def float32(self, b: Builder) -> Tensor:
         """The formula as a float32 scalar."""
         place = b.clamp(b.size(self._place(), torch.int32), 0, self.values.size - 1)

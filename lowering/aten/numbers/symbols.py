@@ -183,7 +183,7 @@ class Symbols:
         guess = inside.guess(expression) if inside.is_fraction(expression.args[0]) else table.line()
         # A product's error, in units of its last place, repeats with each doubling of a size.
         repeats = len(table.variables) == 1 and bool(names_in(guess)) and not table.errors(guess).any()
-        if (table.beyond and not repeats) or (size := table.size(guess)) is None:
+        if (table.beyond and not repeats) or not table.is_near(guess) or (size := table.size(guess)) is None:
             raise NotASize(expression)
         return size
 

@@ -121,6 +121,7 @@ OF_SIZES = {
     "bias-correction": lambda n: 1 / (1 - 0.999999**n),
     "angle": lambda n: math.sin(n * 1e4),
     "absorbed": lambda n: (n + 1e17) - 1e17 + int(n * 1e16 + 1 - n * 1e16),
+    "long": lambda n: int(math.exp(3 * n)) % 1000,
     "residue": lambda n: (n * 0.1 * 3 - n * 0.3) * 1e6 * 1e10,
     "mod": lambda n: n * 0.7 % 0.1 + n // 0.1,
 }
