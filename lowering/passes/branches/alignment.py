@@ -4,8 +4,10 @@ import difflib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from lowering.ir import Graph, Op, Tensor, inputs_of
+from shape_inference import Size, substitute, symbol
 
 _SMALL = 64  # elements, up to which a constant may differ between two ops that are paired
 
@@ -67,37 +69,65 @@ def _weights_behind(ops: Sequence[Op]) -> dict[Tensor, frozenset[Hashable]]:
     return found
 
 
-def _keys(graph: Graph, shared: int, ops: Sequence[Op], number: Callable[..., int]) -> list[tuple[int, int]]:
-    """For each of `ops`, the kind of work that it does, and the whole computation that leads up to it."""
+class _Key(NamedTuple):
+    """Three descriptions of an op, each as a number, from the finest to the coarsest."""
+
+    exact: int  # the whole computation that leads up to it
+    lineage: int  # that computation, on whatever sizes
+    kind: int  # the work of the op itself
+
+
+def _keys(graph: Graph, shared: int, ops: Sequence[Op], number: Callable[..., int]) -> list[_Key]:
     early = graph.ops[:shared]
     constants = [op for op in graph.ops[shared:] if op.name == "constant"]
     weights = _weights_behind([*early, *constants, *ops])
     known = [*graph.parameters, *(x for op in early for x in op.results)]
     lineages = {x: number("shared", place) for place, x in enumerate(known)}
     lineages.update({op.results[0]: number(constant_key(op)) for op in constants})
+    exacts = dict(lineages)
+    renamed: dict[str, Size] = {}  # a size that depends on values is known by its source, not by its name
     keys = []
     for op in ops:
+        inputs = inputs_of(op)
         # Ops on different weights stay apart: choosing between weights would undo the work done on them.
-        kind = number(outline(op), *(weights.get(x) or None for x in inputs_of(op)))
-        lineage = number("from", kind, *(lineages[x] for x in inputs_of(op)))
-        lineages.update({x: number("result", lineage, place) for place, x in enumerate(op.results)})
-        keys.append((kind, lineage))
+        kind = number(outline(op), *(weights.get(x) or None for x in inputs))
+        lineage = number("from", kind, *(lineages[x] for x in inputs))
+        sizes = tuple(substitute(size, renamed) for shape in op.sizes for size in shape)
+        exact = number("exactly", kind, sizes, *(exacts[x] for x in inputs))
+        for place, x in enumerate(op.results):
+            lineages[x] = number("result", lineage, place)
+            exacts[x] = number("result", exact, place)
+        if op.name == "bind_size":
+            renamed[op.attributes["name"]] = symbol(f"?{exact}")
+        keys.append(_Key(exact, lineage, kind))
     return keys
+
+
+def _finest_shared(first: Sequence[_Key], second: Sequence[_Key]) -> tuple[list[int], list[int]]:
+    """For each op of the two sides, its finest description that an op of the other side has too."""
+    exacts = {key.exact for key in first} & {key.exact for key in second}
+    lineages = {key.lineage for key in first if key.exact not in exacts}
+    lineages &= {key.lineage for key in second if key.exact not in exacts}
+
+    def finest(key: _Key) -> int:
+        if key.exact in exacts:
+            return key.exact
+        return key.lineage if key.lineage in lineages else key.kind
+
+    return list(map(finest, first)), list(map(finest, second))
 
 
 def aligned(
     graphs: Sequence[Graph], shared: int, first: Sequence[Op], second: Sequence[Op]
 ) -> Iterator[tuple[Op | None, Op | None]]:
-    """`first` and `second` in one order, each op with its partner or with None.
+    """Yield `first` and `second` in one order, each op with its partner or with None.
 
     They are the ops of the two `graphs` that follow the `shared` ones, less the constants. An op whose whole
     computation is on both sides pairs only with that twin, so that a skipped step does not shift the next.
     """
     serials = itertools.count()
     number = functools.cache(lambda *key: next(serials))  # small numbers are quicker to compare than keys
-    keys = [_keys(graph, shared, ops, number) for graph, ops in zip(graphs, (first, second), strict=True)]
-    twins = {lineage for _, lineage in keys[0]} & {lineage for _, lineage in keys[1]}
-    a, b = ([lineage if lineage in twins else kind for kind, lineage in side] for side in keys)
+    a, b = _finest_shared(_keys(graphs[0], shared, first, number), _keys(graphs[1], shared, second, number))
     start = _common_length(a, b)
     end = _common_length(a[start:][::-1], b[start:][::-1])
     matcher = difflib.SequenceMatcher(None, a[start : len(a) - end], b[start : len(b) - end], autojunk=False)

@@ -130,7 +130,7 @@ class _Emitter(Rewriter):
         if op.name == "check" and when != ALWAYS:
             operands = [operands[0] | b.truth(negate(when))]
         elif op.name == "bind_size" and when != ALWAYS:
-            operands = [b.select(b.truth(when), operands[0], b.sizes.dims[op.attributes["name"]].nearest(0))]
+            operands = [b.select(b.truth(when), operands[0], 0)]
         self.values.update(zip(op.results, self.rewrite(op, operands), strict=True))
 
     def _close(self, run: _Run) -> None:

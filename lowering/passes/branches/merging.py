@@ -6,7 +6,7 @@ their own side only, unless they are proved to give the other side's values too,
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lowering.ir import Graph, Location, Op, Tensor, Trait, dtypes, inputs_of, splat_value
@@ -19,9 +19,12 @@ from shape_inference import (
     Shape,
     Size,
     SizeEnv,
+    any_of,
     canonical,
+    eq,
     maximum,
     minimum,
+    negate,
     substitute,
     symbol,
 )
@@ -86,8 +89,19 @@ class _Merger:
             dims[dim.name] = dim
         return dims
 
+    def _idle(self, test: Condition) -> Iterator[Condition]:
+        """Yield what is known of each size that only one side binds: on the other it is 0."""
+        for first, second in self.pairs:
+            if first and not second and first.name == "bind_size":
+                size, is_bound = symbol(first.attributes["name"]), test
+            elif second and not first and second.name == "bind_size":
+                size, is_bound = self.names[second.attributes["name"]], negate(test)
+            else:
+                continue
+            yield any_of(is_bound, eq(size, 0))
+
     def run(self, test: Condition, context: Sequence[Condition]) -> Guarded:
-        self.fork = Fork(Region(SizeEnv(self.result.dims.values()), context), test)
+        self.fork = Fork(Region(SizeEnv(self.result.dims.values()), [*context, *self._idle(test)]), test)
         self.either = functools.cache(self.fork.condition)
         known = [*self.result.graph.parameters, *(x for op in self.ops for x in op.results)]
         self.known = list(dict.fromkeys(n for x in known for n in x.shape if not isinstance(n, int)))
@@ -276,5 +290,5 @@ def _widened(first: DimRange, second: DimRange) -> DimRange:
 
 
 def _also_idle(dim: DimRange) -> DimRange:
-    """Where its path is not taken, a size that depends on values is as near 0 as its range allows."""
-    return dim if dim.limit is None else dataclasses.replace(dim, limit=maximum(dim.limit, dim.nearest(0)))
+    """Return `dim` with 0 in its range, which is its value in a call that skips the branch that binds it."""
+    return _widened(dim, DimRange(dim.name, 0, 0, limit=0))
