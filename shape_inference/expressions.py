@@ -47,7 +47,13 @@ def is_static(*sizes: Size) -> bool:
 
 @functools.lru_cache(_CACHE)
 def _names(size: sympy.Expr) -> frozenset[str]:
-    return frozenset(s.name for s in size.free_symbols)
+    # sympy's `free_symbols` and `has` visit a repeated part each time, and nested choices repeat a lot.
+    return frozenset([size.name]) if size.is_Symbol else frozenset().union(*map(_names, size.args))
+
+
+@functools.lru_cache(_CACHE)
+def _has_sympys_division(size: sympy.Expr) -> bool:
+    return isinstance(size, sympy.floor | sympy.Mod) or any(map(_has_sympys_division, size.args))
 
 
 def names_in(*sizes: Size) -> frozenset[str]:
@@ -64,7 +70,7 @@ def canonical(size: Size) -> Size:
 
 @functools.lru_cache(_CACHE)
 def _canonical(size: sympy.Expr) -> Size:
-    if size.has(sympy.floor, sympy.Mod):
+    if _has_sympys_division(size):
         size = size.replace(sympy.floor, lambda ratio: sympy.S(floordiv(*ratio.as_numer_denom())))
         size = size.replace(sympy.Mod, lambda a, b: sympy.S(mod(a, b)))
     if any(node.is_Add for term in sympy.Add.make_args(size) for node in _bases(term)):
@@ -151,7 +157,7 @@ Algebra: TypeAlias = Mapping[type, Callable[[Any, Any], Any]]
 SYMBOLIC: Algebra = {
     sympy.Add: sympy.Add,
     sympy.Mul: operator.mul,
-    FloorDiv: floordiv,
+    FloorDiv: lambda a, b: 0 if b == 0 else floordiv(a, b),  # as in `evaluate`
     Max: maximum,
     Min: minimum,
 }

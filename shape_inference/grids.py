@@ -67,6 +67,8 @@ def every_point(
         own = tuple(each for each in conditions if condition_names(each) == {name})
         own_parts = frozenset(part for part in parts if name in _names(part))
         axes[name] = _distinct_values(name, span, own, own_parts, dtype)
+    if not all(map(len, axes.values())):  # NumPy refuses even an empty array whose other axes are too long
+        axes = {name: values[:0] for name, values in axes.items()}
     shape = [len(values) for values in axes.values()]
     if math.prod(shape) > most:
         return None

@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shape_inference import smt
 from shape_inference.conditions import (
@@ -21,7 +22,7 @@ from shape_inference.conditions import (
     negate,
 )
 from shape_inference.dims import DimRange
-from shape_inference.expressions import Size, canonical, evaluate, names_in, symbol
+from shape_inference.expressions import FloorDiv, Size, canonical, ceildiv, evaluate, names_in, symbol
 from shape_inference.grids import Grid, Observed, Point, every_point
 from shape_inference.intervals import Interval, interval, is_evident
 from shape_inference.proofs import prove
@@ -32,6 +33,7 @@ _MANY_POINTS = 1 << 19  # which take about as long as a call of Z3
 _MOST_POINTS = 1 << 22  # which are tried once Z3 has given up
 _FEW_STEPS = 8  # of an algebraic proof, before Z3 is asked
 _MOST_STEPS = 150  # and once it has given up
+_HUGE = 1 << 40  # a size that gets this large is taken to have no bound, unless intervals give one
 _FAR = 1 << 64  # stands for the missing end of a range
 
 
@@ -100,21 +102,31 @@ def _within_limit(dim: DimRange) -> Condition:
 
 @functools.lru_cache(1 << 14)
 def _as_bound(condition: Condition) -> tuple[str, Interval] | None:
-    """The Dim and the range that `condition` keeps it to, if it is as plain as `3 <= 2*n`."""
-    if (
-        not isinstance(condition, Comparison)
-        or condition.relation == "!="
-        or isinstance(condition.slack, int)
-    ):
+    """The Dim and the range that `condition` keeps it to, if it is as plain as `3 <= (n + 1) // 2`."""
+    if not isinstance(condition, Comparison) or condition.relation == "!=":
         return None
-    offset, term = condition.slack.as_coeff_Add()
-    scale, dim = term.as_coeff_Mul()
-    if not dim.is_Symbol:
+    return _inverted(condition.slack, 0, 0 if condition.relation == "==" else math.inf)
+
+
+def _inverted(size: Size, low: Any, high: Any) -> tuple[str, Interval] | None:
+    """The only Dim of `size`, and the range in which it puts `size` between `low` and `high`."""
+    if isinstance(size, int):
         return None
-    low, high = -(int(offset) // int(scale)), -int(offset) // int(scale)
-    if condition.relation == "==":
-        return dim.name, (low, high)
-    return dim.name, (low, math.inf) if scale > 0 else (-math.inf, high)
+    offset, varying = size.as_coeff_Add()
+    scale, term = varying.as_coeff_Mul()
+    low, high = low - int(offset), high - int(offset)
+    if scale < 0:
+        low, high = -high, -low
+    if low != -math.inf:
+        low = ceildiv(low, abs(int(scale)))
+    if high != math.inf:
+        high //= abs(int(scale))
+    if term.is_Symbol:
+        return term.name, (low, high)
+    if isinstance(term, FloorDiv) and term.args[1].is_Integer and term.args[1] > 0:
+        divisor = int(term.args[1])
+        return _inverted(canonical(term.args[0]), low * divisor, high * divisor + divisor - 1)
+    return None
 
 
 def _likely_points(problem: Problem) -> Iterator[Point]:
@@ -204,9 +216,15 @@ def _by_bisection(problem: Problem, size: Size, reached: int | None, bound: int 
         if (point := problem.solve().point) is None:
             return bound
         reached = evaluate(size, point)
-    huge = math.isqrt(_FAR)
-    guess = reached  # which is mostly the largest value already
-    while reached < bound and (reached < huge or bound != math.inf):
+    asked = 0
+    while reached < bound and (reached < _HUGE or bound != math.inf):
+        if asked == 0:
+            guess = reached  # which is mostly the largest value already
+        elif asked == 1:
+            guess = _HUGE if bound == math.inf else int(bound) - 1
+        else:
+            guess = min(reached + 4 ** (asked - 2) - 1, (reached + int(bound)) // 2)
+        asked += 1
         answer = problem.given(lt(guess, size)).solve()
         if answer.is_impossible:
             bound = guess
@@ -214,5 +232,4 @@ def _by_bisection(problem: Problem, size: Size, reached: int | None, bound: int 
             reached = evaluate(size, answer.point)
         else:
             break
-        guess = huge if bound == math.inf else (reached + int(bound)) // 2
     return bound

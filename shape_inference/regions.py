@@ -4,6 +4,7 @@ The solver may fail to decide a question. Each method says what it gives then, a
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ from shape_inference.grids import Point
 from shape_inference.problems import Problem
 
 _LARGEST_INTEGER = 2**63 - 1  # that a tensor holds
+_NEAR = 1 << 14  # beyond this distance, a point that is at most twice as far as the nearest will do
 
 
 @dataclass(frozen=True)
@@ -186,12 +188,13 @@ def _nearest(problem: Problem, target: Mapping[str, int]) -> Point | None:
     """Bring all the Dims as near to `target` as they can be together, and then each in turn."""
     if (point := problem.solve().point) is None:
         return None
-    goal = {dim.name: dim.nearest(target[dim.name]) for dim in problem.dims if dim.name in target}
+    ranges = problem.ranges.items()
+    goal = {name: min(max(target[name], low), high) for name, (low, high) in ranges if name in target}
     for names in (list(goal), *([name] for name in goal)):
         reached = max((abs(point[name] - goal[name]) for name in names), default=0)
         too_near = -1
-        while too_near + 1 < reached:
-            radius = min(4 * (too_near + 1), (too_near + reached) // 2)
+        while too_near + 1 < reached and (too_near < _NEAR or 2 * too_near < reached):
+            radius = math.isqrt((too_near + 1) * (reached - 1))
             nearer = problem.given(*_within(radius, goal, names)).solve().point
             if nearer is None:
                 too_near = radius
