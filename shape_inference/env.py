@@ -60,6 +60,19 @@ class SizeEnv:
     def copy(self) -> "SizeEnv":
         return SizeEnv(self.dims.values(), self.requirements)
 
+    def checkpoint(self) -> "SizeEnv":
+        """Return a copy that also keeps what has been proved, for `restore`."""
+        saved = SizeEnv()
+        saved.restore(self)
+        return saved
+
+    def restore(self, saved: "SizeEnv") -> None:
+        self.dims = dict(saved.dims)
+        self.requirements = list(saved.requirements)
+        self._ranges = dict(saved._ranges)
+        self._proved = dict(saved._proved)
+        self._simplified = dict(saved._simplified)
+
     def declare(self, dim: DimRange) -> Size:
         """Add a symbol, or narrow the range of a known one."""
         self.dims[dim.name] = dim

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hlo_export.capture.declarations import Declaration
-from hlo_export.capture.tracing.path import Need
+from hlo_export.capture.tracing.guards import Constraint
 from hlo_export.errors import CaptureError, SizeLimitWarning
 from lowering.ir import Location
 from shape_inference import Requirement, Shape, Size, format_condition, substitute
@@ -61,10 +61,13 @@ def _working_declaration(declared: Declaration, settled: Settlement) -> list[str
 
 
 def refusal(
-    declared: Declaration, settled: Settlement, requirements: Sequence[Requirement], needs: Sequence[Need]
+    declared: Declaration,
+    settled: Settlement,
+    requirements: Sequence[Requirement],
+    constraints: Sequence[Constraint],
 ) -> CaptureError:
     lines = []
-    reasons = {need.origin: need.reason for need in needs}
+    reasons = {constraint.origin: constraint.reason for constraint in constraints}
     for requirement in dict.fromkeys(requirements):
         names = sorted(condition_names(requirement.condition) & declared.dims.keys())
         if not names:

@@ -1,6 +1,7 @@
 """From what the paths computed to a module, with its inputs, state and outputs in order."""
 
 import collections
+import dataclasses
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,12 +11,13 @@ import numpy as np
 import sympy
 import torch
 
-from hlo_export.capture.tracing.path import Need
+from hlo_export.capture.snapshot import Route
+from hlo_export.capture.tracing.guards import Constraint
 from hlo_export.interface import nesting
 from hlo_export.interface.signature import SEED
 from lowering.aten.context import Context
 from lowering.aten.internals import children_of
-from lowering.ir import Builder, Calling, Module, Op, RuntimeScalar, Tensor, Tree, inputs_of
+from lowering.ir import Builder, Calling, Graph, Module, Op, RuntimeScalar, Tensor, Tree, inputs_of
 from lowering.ir.names import distinct, leaf_names, output_names
 from lowering.passes.branches.emission import emit
 from lowering.passes.branches.guarded import Guarded
@@ -23,6 +25,15 @@ from shape_inference import Condition, Requirement, Shape, SizeEnv
 
 _NUMBER_DTYPES = {int: torch.int64, float: torch.float32, bool: torch.bool}
 _SYMBOLIC = (Tensor, sympy.Expr, RuntimeScalar)
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a call leaves in one place of the model."""
+
+    value: Any
+    depends_on_values: bool  # as against on sizes alone
+    plain_parts: tuple[Any, ...]  # the numbers, flags and texts in it that are the same at every size
 
 
 @dataclass
@@ -37,7 +48,8 @@ class Outcome:
     written: Mapping[int, Tensor]  # the inputs that it changed, by their place among the leaves
     when: Mapping[Op, Condition] = field(default_factory=dict)  # as in `Guarded`
     is_merged: bool = False
-    checked: Sequence[Need] = ()  # as in `Joined`
+    checked: Sequence[Constraint] = ()  # as in `Joined`
+    changes: Mapping[Route, Change] = field(default_factory=dict)  # to the model, beside its state
 
 
 def input_values(b: Builder, examples: Sequence[Any], shapes: Sequence[Shape | None]) -> list[Any]:
@@ -76,9 +88,14 @@ class Assembly:
     """The parameters and results that all the paths get."""
 
     def __init__(
-        self, outcomes: Sequence[Outcome], initial_state: Mapping[str, np.ndarray], held: Collection[str]
+        self,
+        outcomes: Sequence[Outcome],
+        initial_state: Mapping[str, np.ndarray],
+        held: Collection[str],
+        variables: Collection[str] = (),
     ) -> None:
-        """`held` names all the model's tensors, of which some are the state."""
+        """`held` names all the model's tensors. `variables` names the state that is none of them."""
+        self._variables = variables
         self._held = held
         self._usual, self._state = outcomes[0], dict(initial_state)
         columns = zip(*(outcome.outputs for outcome in outcomes), strict=True)
@@ -125,6 +142,7 @@ class Assembly:
     def _without_dead_state(self, guarded: Guarded) -> dict[str, np.ndarray]:
         """A tensor that is always written before it is read is no state."""
         graph, state = guarded.graph, dict(self._state)
+        self._drop_idle_variables(guarded, state)
         while True:
             graph.ops = guarded.needed(graph.ops)
             read = {*graph.results, *(x for op in graph.ops for x in inputs_of(op))}
@@ -134,6 +152,21 @@ class Assembly:
                 return state
             del graph.parameters[first + dead], graph.results[sum(self._varies) + dead]
             del state[list(state)[dead]]
+
+    def _drop_idle_variables(self, guarded: Guarded, state: dict[str, np.ndarray]) -> None:
+        """A Python value that reaches only its own next value, as a count for a log does, is no state."""
+        graph = guarded.graph
+        first_parameter, first_result = len(graph.parameters) - len(state), sum(self._varies)
+        idle = {i for i, name in enumerate(state) if name in self._variables}
+        while idle:
+            results = [x for i, x in enumerate(graph.results) if i - first_result not in idle]
+            rest = dataclasses.replace(guarded, graph=Graph(graph.parameters, graph.ops, results))
+            read = {*results, *(x for op in rest.needed(graph.ops) for x in inputs_of(op))}
+            if not (live := {i for i in idle if graph.parameters[first_parameter + i] in read}):
+                break
+            idle -= live
+        for i in sorted(idle, reverse=True):
+            del graph.parameters[first_parameter + i], graph.results[first_result + i], state[list(state)[i]]
 
     def _calling(self, structure: Any, names: list[str], forward: inspect.Signature | None) -> Calling:
         usual = self._usual

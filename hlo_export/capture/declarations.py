@@ -63,12 +63,18 @@ def declare(
 ) -> Declaration:
     if isinstance(model, torch.jit.ScriptModule):
         raise CaptureError("a scripted module cannot be traced\n  fix: pass the module that it was made from")
-    forward = inspect.signature(model.forward)
+    has_forward = type(model).forward is not torch.nn.Module.forward or "forward" in vars(model)
+    entry = model.forward if has_forward else model.__call__
+    forward = inspect.signature(entry)
     if args is None and not kwargs:
         args, kwargs = made_up_inputs(dynamic_shapes)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+    try:
+        forward.bind(*args, **(kwargs or {}))
+    except TypeError as error:
+        raise CaptureError(f"the example inputs do not fit forward{forward}: {error}") from None
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(entry, args, kwargs)
     leaves, structure = pytree.tree_flatten((args, dict(kwargs or {})))
     leaves = [_own_object(leaf) for leaf in leaves]
     declaration = Declaration(forward, structure, [int(x) if type(x) is _Int else x for x in leaves])
@@ -90,10 +96,7 @@ def declare(
 def _specs_by_id(
     forward: inspect.Signature, args: Any, kwargs: Any, given: Any
 ) -> dict[int, tuple[str, Any]]:
-    try:
-        named = dict(forward.bind(*args, **kwargs).arguments)
-    except TypeError as error:
-        raise CaptureError(f"the example inputs do not fit forward{forward}: {error}") from None
+    named = dict(forward.bind(*args, **kwargs).arguments)
     if not given:
         return {}
     rest = next((p.name for p in forward.parameters.values() if p.kind == p.VAR_KEYWORD), None)

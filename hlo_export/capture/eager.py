@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from hlo_export.capture.holdings import Holdings
+from hlo_export.capture.snapshot import Snapshot
+from hlo_export.capture.tracing.call_log import unlogged
+from hlo_export.capture.tracing.watcher import Watcher
 from lowering.aten import schemas
 from lowering.aten.internals import OpOverload, TorchDispatchMode, storage_id
 from lowering.aten.refs import leaves_of
@@ -19,39 +21,87 @@ MODEL_LOCK = threading.RLock()
 class _Undo(TorchDispatchMode):
     """Copies a tensor of the model just before it is first written, since copying all would double them."""
 
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        super().__init__()
-        self._unwritten: dict[Any, list[torch.Tensor]] = {}
-        for tensor in (x for x in tensors if 0 not in x.stride()):  # an expanded one takes no write
-            self._unwritten.setdefault(storage_id(tensor), []).append(tensor)
-        self.saved: list[tuple[torch.Tensor, torch.Tensor]] = []
+    supports_higher_order_operators = True
 
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._snapshot = snapshot
+        self._count = 0  # of the snapshot's tensors, which grow as more of the model's code runs
+        self._unwritten: dict[Any, list[torch.Tensor]] = {}
+        self._memory: list[tuple[torch.Tensor, torch.Tensor, Any]] = []  # each with its data and gradient
+        self._saved: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._watch_new_tensors()
+
+    def _watch_new_tensors(self) -> None:
+        with torch._C.DisableTorchFunction():
+            for x in list(self._snapshot.tensors.values())[self._count :]:
+                if x.layout != torch.strided or x.is_nested or torch.nn.parameter.is_lazy(x):
+                    continue
+                data, gradient = x.data, x.grad if x.is_leaf else None
+                self._memory.append((x, data, gradient))
+                for each in (data, gradient):
+                    if each is not None and each.layout == torch.strided and 0 not in each.stride():
+                        self._unwritten.setdefault(storage_id(each), []).append(
+                            each
+                        )  # an expanded one takes no write
+        self._count = len(self._snapshot.tensors)
+
+    @unlogged
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(op, OpOverload):
+        if len(self._snapshot.tensors) > self._count:
+            self._watch_new_tensors()
+        if isinstance(op, OpOverload) and (schemas.written_arguments(op) or "norm" in op.name()):
             given = schemas.by_name(op, args, kwargs or {})
             names = [*schemas.written_arguments(op), "running_mean", "running_var"]  # norms declare neither
             for x in filter(torch.is_tensor, leaves_of([given.get(name) for name in names])):
-                if not x.is_nested:
-                    self.saved += [(each, each.clone()) for each in self._unwritten.pop(storage_id(x), ())]
+                self.before_write(x)
         return op(*args, **(kwargs or {}))
+
+    def before_write(self, x: torch.Tensor) -> None:
+        if not x.is_nested:
+            self._saved += [(each, each.clone()) for each in self._unwritten.pop(storage_id(x), ())]
+
+    def undo(self) -> None:
+        for data, values in self._saved:
+            with torch.inference_mode(data.is_inference()):
+                data.copy_(values)
+        for x, data, gradient in self._memory:
+            if not x.is_meta and not x.is_set_to(data):
+                x.data = data
+            if x.is_leaf and x.grad is not gradient:
+                x.grad = gradient
+
+
+_open: list[_Undo] = []  # under MODEL_LOCK
+
+
+def before_raw_write(x: torch.Tensor) -> None:
+    """`x` may be written without an op, as through a NumPy array, and each open `undone` must know."""
+    for undo in list(_open):
+        undo.before_write(x)
 
 
 @contextlib.contextmanager
-def scratch_state(model: torch.nn.Module) -> Iterator[Holdings]:
-    """Run `model` for inference, and leave it and the random generators as they were."""
-    with MODEL_LOCK, torch.no_grad(), torch.random.fork_rng(devices=[]):
-        holdings = Holdings(model)
-        dense = [x for x in holdings.tensors.values() if x.layout == torch.strided and not x.is_nested]
-        memory = [(x, x.data) for x in dense if not torch.nn.parameter.is_lazy(x)]
-        undo = _Undo([data for _, data in memory])
+def undone(snapshot: Snapshot) -> Iterator[None]:
+    """Run the model for inference, and then put back the snapshot and the values of its tensors."""
+    with torch.no_grad():
+        _open.append(undo := _Undo(snapshot))
         try:
             with undo:
-                yield holdings
+                yield
         finally:
-            holdings.restore()
-            for data, values in undo.saved:
-                with torch.inference_mode(data.is_inference()):
-                    data.copy_(values)
-            for x, data in memory:
-                if not x.is_set_to(data):
-                    x.data = data
+            _open.pop()
+            snapshot.restore()
+            undo.undo()
+
+
+@contextlib.contextmanager
+def scratch_state(model: torch.nn.Module) -> Iterator[Snapshot]:
+    """Run `model` for inference, and leave it and the random generators as they were."""
+    with (
+        MODEL_LOCK,
+        contextlib.closing(Snapshot(model)) as snapshot,
+        undone(snapshot),
+        Watcher(snapshot.add_globals, finds_functions=False).watching(),
+    ):
+        yield snapshot

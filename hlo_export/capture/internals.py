@@ -22,6 +22,7 @@ NO_FAKE_RESULT = (
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.UnsupportedOperatorException,
 )
+forbid_raw_memory = torch._C._set_throw_on_mutable_data_ptr  # C code that reads a stand-in's would crash
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and `forward`
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # whose entries read as a module's attributes
 

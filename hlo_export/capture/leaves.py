@@ -7,58 +7,76 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hlo_export.capture.tracing.path import Impossible, Need, Turn
+from hlo_export.capture.tracing.call_log import STOP
+from hlo_export.capture.tracing.frames import failing_line, is_our_file
+from hlo_export.capture.tracing.guards import Constraint, Guard
+from hlo_export.capture.tracing.handlers import InvalidArguments
+from hlo_export.capture.tracing.path import Path
 from hlo_export.capture.tracing.signals import Refusal, TooManyPaths
 from hlo_export.errors import CaptureError, ExportError
-from lowering.aten.fx.locations import innermost_line, is_ours
+
+# An error is worded so until an eager run has shown which of these two it is.
+UNCONFIRMED = "the trace ends in an error: "
+MODEL_FAILS = "the model fails: "
+CANNOT_TRACE = "the model runs in PyTorch, but this cannot be traced: "
 
 
 @dataclasses.dataclass
 class Leaf:
     """The end of one path, which has an outcome or else an error."""
 
-    turns: Sequence[Turn]
-    needs: Sequence[Need]
+    guards: Sequence[Guard]
+    constraints: Sequence[Constraint]
+    log: Sequence[Any]
+    has_example: bool
     outcome: Any = None
     error: ExportError | None = None
-    has_example: bool = False
     is_ours: bool = True  # whether the model itself may well run there
 
-    def fail(self, raised: Exception | Refusal) -> None:
-        if isinstance(raised, Refusal):
-            self.error = raised.error
-        else:
-            self.error, self.is_ours = _explained(raised), not _is_the_models_own(raised)
+    @classmethod
+    def at_end_of(cls, path: Path, outcome: Any, failure: Exception | Refusal | None) -> "Leaf":
+        progress = path.progress
+        leaf = cls(progress.guards, progress.constraints, progress.log, progress.has_example, outcome)
+        if isinstance(failure, Refusal):
+            leaf.error = failure.error
+        elif failure is not None:
+            leaf.error = explained(failure, UNCONFIRMED)
+            leaf.is_ours = not _is_the_models_own(failure)
+        if failure is not None:
+            leaf.log = [*leaf.log, STOP]
+        return leaf
 
 
-def all_leaves(trace: Callable[[Sequence[Turn]], Leaf], most: int) -> list[Leaf]:
-    """`trace` follows the path that starts with the given turns."""
+def all_leaves(trace: Callable[[Sequence[Guard]], Leaf], most: int) -> list[Leaf]:
+    """`trace` follows the path that starts with the given guards."""
     leaves: list[Leaf] = []
-    scripts: collections.deque[Sequence[Turn]] = collections.deque([()])
-    while scripts:  # the earliest turns first, since they show soonest that there are too many
-        script = scripts.popleft()
-        leaves.append(leaf := trace(script))
-        for i, turn in enumerate(leaf.turns[len(script) :], len(script)):
-            scripts.append([*leaf.turns[:i], turn.flipped()])
-        if len(leaves) + len(scripts) > most:
+    prefixes: collections.deque[Sequence[Guard]] = collections.deque([()])
+    while prefixes:  # the earliest guards first, since they show soonest that there are too many
+        prefix = prefixes.popleft()
+        leaves.append(leaf := trace(prefix))
+        for i, guard in enumerate(leaf.guards[len(prefix) :], len(prefix)):
+            prefixes.append([*leaf.guards[:i], guard.flipped()])
+        if len(leaves) + len(prefixes) > most:
             raise TooManyPaths
     return leaves
 
 
 def _is_the_models_own(error: Exception) -> bool:
-    """Whether eager is sure to fail too, as against code that cannot take a traced value."""
+    """Whether the model or an op raises it on purpose, as against code that cannot take a stand-in."""
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next
-    if isinstance(error, Impossible) or trace is None:
+    if isinstance(error, InvalidArguments) or trace is None:
         return True
-    opcode = trace.tb_frame.f_code.co_code[trace.tb_lasti]
-    return opcode == dis.opmap["RAISE_VARARGS"] and not is_ours(trace.tb_frame)
+    code = trace.tb_frame.f_code
+    return code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"] and not is_our_file(code.co_filename)
 
 
-def _explained(error: Exception) -> CaptureError:
-    summary = error.reason if isinstance(error, Impossible) else traceback.format_exception_only(error)[0]
-    lines = [f"the model fails: {summary.strip().splitlines()[0][:400]}", *innermost_line(error).excerpt()]
-    explained = CaptureError("\n  ".join(lines))
-    explained.__cause__ = error
-    return explained
+def explained(error: Exception, opening: str) -> CaptureError:
+    summary = (
+        error.reason if isinstance(error, InvalidArguments) else traceback.format_exception_only(error)[0]
+    )
+    lines = [opening + summary.strip().splitlines()[0][:400], *failing_line(error).excerpt()]
+    result = CaptureError("\n  ".join(lines))
+    result.__cause__ = error
+    return result

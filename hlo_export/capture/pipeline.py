@@ -2,28 +2,32 @@
 
 import contextlib
 import dataclasses
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from hlo_export.capture import advice, naming, unserved
+from hlo_export.capture import advice, naming, submodules, unserved
 from hlo_export.capture.assembly import Assembly, difference
-from hlo_export.capture.calls import STATE_ADVICE, Caller
+from hlo_export.capture.calls import Caller
+from hlo_export.capture.checking import check_against_eager, confirmed
 from hlo_export.capture.declarations import Declaration, with_roomy_examples
-from hlo_export.capture.eager import MODEL_LOCK, scratch_state
-from hlo_export.capture.exploration import explore
-from hlo_export.capture.holdings import Holdings
+from hlo_export.capture.eager import MODEL_LOCK
 from hlo_export.capture.internals import exporting
 from hlo_export.capture.joining import Joined, join
-from hlo_export.capture.leaves import Leaf
-from hlo_export.capture.samples import resized
-from hlo_export.capture.state import Roles
+from hlo_export.capture.later_calls import explore_with_state
+from hlo_export.capture.leaves import CANNOT_TRACE, MODEL_FAILS, UNCONFIRMED, Leaf
+from hlo_export.capture.patches import Patches
+from hlo_export.capture.runs import Runs, conditions_on_dims
+from hlo_export.capture.snapshot import Snapshot
+from hlo_export.capture.state import StatePlan
 from hlo_export.capture.stored import StoredTensors
 from hlo_export.capture.substitutes import priming, swapping
 from hlo_export.capture.tracing import stock_layers
-from hlo_export.capture.tracing.path import Need, Plan, Turn
-from hlo_export.capture.tracing.rewiring import Rewiring
+from hlo_export.capture.tracing.guards import Constraint, Exploration, Guard
+from hlo_export.capture.tracing.observations import MODEL_HOOKS, TORCH_HOOKS
+from hlo_export.capture.tracing.tracer import Session
+from hlo_export.capture.tracing.watcher import Watcher
+from hlo_export.capture.variables import Variables
 from hlo_export.capture.weights import SharedWeights
 from hlo_export.errors import CaptureError, ShapeError
 from hlo_export.interface.coverage import Coverage
@@ -32,7 +36,7 @@ from lowering.aten.dispatch import Rules
 from lowering.aten.internals import children_of
 from lowering.ir import Module
 from lowering.passes.refine import redeclare
-from shape_inference import Requirement, SizeEnv, evaluate
+from shape_inference import Requirement, SizeEnv
 from shape_inference.conditions import condition_names
 from shape_inference.grammar import is_readable
 from shape_inference.regions import Region
@@ -48,37 +52,61 @@ def capture_model(
     model: torch.nn.Module, declared: Declaration, rules: Rules
 ) -> tuple[Module, SharedWeights]:
     advice.warn_of_training_mode(model)
-    for frozen in ("", _TOO_COMPLEX):
-        plan = Plan(declared.dims.values(), declared.unnamed, frozen)
-        leaves, roles = _traced(model, declared, rules, plan)
-        module, joined = _merged(leaves, roles, declared)
-        if not joined.guarded.is_merged or _can_be_saved(module):
-            break
-    else:
-        raise CaptureError(_TOO_COMPLEX.replace("\n", "\n  "))
-    roles.stored.shared.keep_watching(module.weights)
-    settled = _settled(module, joined, model, declared)
-    return _with_paths(settled, [turns for turns, _ in plan.visits.values()], module), roles.stored.shared
+    with _session(model, declared, rules) as session:
+        runs = Runs(model, declared, session)
+        runs.at(runs.example)  # it also shows which functions need hooks
+        session.instrument_what_ran()
+        snapshot = session.snapshot
+        stored = StoredTensors(snapshot.tensors)
+        for example_only in ("", _TOO_COMPLEX):
+            exploration = Exploration(declared.dims.values(), declared.unnamed, example_only)
+            plan = StatePlan(snapshot, stored, Variables(snapshot))
+            try:
+                leaves = explore_with_state(Caller(model, declared, plan, session), exploration, runs)
+            except CaptureError as error:
+                raise confirmed(error, runs) from error.__cause__
+            module, joined = _merged(leaves, plan, declared)
+            if not joined.guarded.is_merged or _can_be_saved(module):
+                break
+        else:
+            raise CaptureError(_TOO_COMPLEX.replace("\n", "\n  "))
+        for name in module.weights.keys() & exploration.forbidden.keys():
+            raise exploration.forbidden[name]
+        check_against_eager(leaves, exploration, runs)
+        stored.shared.keep_watching(module.weights)
+        settled = _settled(module, joined, runs)
+    return _with_paths(settled, list(exploration.paths.values()), module), stored.shared
 
 
-def _merged(leaves: Sequence[Leaf], roles: Roles, declared: Declaration) -> tuple[Module, Joined]:
+@contextlib.contextmanager
+def _session(model: torch.nn.Module, declared: Declaration, rules: Rules) -> Iterator[Session]:
+    """Get the process ready to trace `model`, and put all back at the end."""
+    with MODEL_LOCK, Patches(MODEL_HOOKS, TORCH_HOOKS) as patches:
+        patches.enter_context(priming.primed(priming.first_settings(model, declared.call(declared.leaves))))
+        swapping.patch(patches)
+        stock_layers.patch(patches)
+        submodules.patch(patches)
+        patches.enter_context(exporting())
+        snapshot = patches.enter_context(contextlib.closing(Snapshot(model)))
+        yield Session(rules, patches, snapshot, Watcher(snapshot.add_globals))
+
+
+def _merged(leaves: Sequence[Leaf], plan: StatePlan, declared: Declaration) -> tuple[Module, Joined]:
     usual = next(leaf.outcome for leaf in leaves if leaf.outcome and leaf.has_example)
     for leaf in leaves:
         if leaf.outcome and (reason := difference(leaf.outcome, usual)):
             leaf.outcome, leaf.error = None, CaptureError(reason)
-    initial = {name: roles.stored.initial(roles.stored.tensors[name]) for name in roles.names}
+    initial = {name: plan.stored.initial(plan.stored.tensors[name]) for name in plan.names}
     outcomes = [usual, *(leaf.outcome for leaf in leaves if leaf.outcome)]
-    assembly = Assembly(outcomes, initial, roles.stored.tensors)
+    assembly = Assembly(
+        outcomes, initial | plan.variables.initial, plan.stored.tensors, plan.variables.initial
+    )
     joined = join(leaves, assembly.finished)
     assert joined is not None
-    joined.checked += [need for leaf in leaves if leaf.outcome for need in leaf.outcome.checked]
-    requirements = [Requirement(need.condition, need.origin) for need in joined.needs]
+    joined.checked += [constraint for leaf in leaves if leaf.outcome for constraint in leaf.outcome.checked]
+    requirements = [Requirement(constraint.condition, constraint.origin) for constraint in joined.constraints]
     names = naming.parameter_names(declared.forward, children_of(declared.structure)[0].num_children)
     module = assembly.module(joined.guarded, requirements, declared.structure, names, declared.forward)
-    if stale := sorted(roles.caches & roles.from_inputs & module.weights.keys()):
-        raise CaptureError(
-            f"the model reads {stale[0]}, and gives it another type or shape\n  {STATE_ADVICE}"
-        )
     return module, joined
 
 
@@ -89,47 +117,38 @@ def _can_be_saved(module: Module) -> bool:
     return all(map(is_readable, shapes))
 
 
-def _traced(
-    model: torch.nn.Module, declared: Declaration, rules: Rules, plan: Plan
-) -> tuple[list[Leaf], Roles]:
-    example = declared.call(declared.leaves)
-    with MODEL_LOCK, priming.primed(priming.first_settings(model, example)), swapping.in_place():
-        holdings, rewiring = Holdings(model), Rewiring()
-        roles = Roles(holdings, StoredTensors(holdings.tensors))
-        try:
-            with exporting(), stock_layers.as_in_eager(), torch.random.fork_rng(devices=[]):
-                return explore(Caller(model, declared, roles, rules, rewiring), plan), roles
-        finally:
-            rewiring.undo()
-
-
-def _settled(module: Module, joined: Joined, model: torch.nn.Module, declared: Declaration) -> Module:
+def _settled(module: Module, joined: Joined, runs: Runs) -> Module:
+    declared = runs.declared
     settled = Settlement(module.sizes.copy(), declared.unnamed).run()
     unnamed = {name: size for name, size in settled.replaced.items() if name in declared.unnamed}
     fixed = {name: size for name, size in unnamed.items() if isinstance(size, int)}
     refusals = settled.refusals + [settled.causes[name] for name in fixed if not declared.unnamed[name][1]]
     if refusals:
-        raise advice.refusal(declared, settled, refusals, joined.needs)
+        raise advice.refusal(declared, settled, refusals, joined.constraints)
     for name, size in fixed.items():
         advice.warn_of_fixed_axis(declared.unnamed[name][0], size, settled.causes[name])
 
-    def is_expected(need: Need, point: Mapping[str, int]) -> bool:
+    def is_expected(constraint: Constraint, point: Mapping[str, int]) -> bool:
         """A Dim without a name, or a min that is left out, is meant to be fitted to the model."""
-        names = condition_names(need.condition)
-        if need.is_ours:
+        names = condition_names(constraint.condition)
+        if constraint.is_ours:
             return False
         if names <= declared.unnamed.keys():
-            return True
+            return UNCONFIRMED not in constraint.reason or not runs.succeeds_at(point)
         dims = [
             dataclasses.replace(dim, min=settled.sizes.dims.get(name, dim).min) if not dim.min else dim
             for name, dim in declared.dims.items()
         ]
-        return Region(SizeEnv(dims)).proves(need.condition) and not _runs_at(model, declared, point)
+        return Region(SizeEnv(dims)).proves(constraint.condition) and not runs.succeeds_at(point)
 
-    found = unserved.unserved(joined.needs, declared.dims.values(), is_expected)
-    limits = [unserved.limit_of(need, point, module) for need, point in found]
+    found = unserved.unserved(joined.constraints, declared.dims.values(), is_expected)
+    limits = [
+        unserved.limit_of(_confirmed(constraint, point, runs), point, module) for constraint, point in found
+    ]
     limits += [
-        unserved.limit_of(need, None, module) for need in dict.fromkeys(joined.checked) if need.is_ours
+        unserved.limit_of(constraint, None, module)
+        for constraint in dict.fromkeys(joined.checked)
+        if constraint.is_ours
     ]
     for limit in limits:
         limit.warn("the export")
@@ -139,33 +158,24 @@ def _settled(module: Module, joined: Joined, model: torch.nn.Module, declared: D
     return Coverage(limits).attached_to(module)
 
 
-def _with_paths(module: Module, paths: Sequence[Sequence[Turn]], unsettled: Module) -> Module:
+def _confirmed(constraint: Constraint, point: Mapping[str, int] | None, runs: Runs) -> Constraint:
+    """Say whose fault an error in the reason is, if an eager run at a size that it rules out can tell."""
+    if point is None or UNCONFIRMED not in constraint.reason or not runs.is_affordable(point):
+        return constraint
+    opening = MODEL_FAILS if runs.at(point).model_fails else CANNOT_TRACE
+    return dataclasses.replace(constraint, reason=constraint.reason.replace(UNCONFIRMED, opening))
+
+
+def _with_paths(module: Module, paths: Sequence[Sequence[Guard]], unsettled: Module) -> Module:
     """A size on each path, for `verify` to visit. `unsettled` has the Dims as they were declared."""
     if len(paths) == 1:
         return module
     solver, declared, found = Signature.of(module).solver, Signature.of(unsettled), {}
-    for conditions in dict.fromkeys(tuple(t.outcome for t in turns if not t.is_on_values) for turns in paths):
+    for conditions in dict.fromkeys(map(conditions_on_dims, paths)):
         if (point := unserved.nearest_point(Region(declared.sizes), *conditions)) is not None:
             with contextlib.suppress(ShapeError):
                 dims = solver.solve(declared.shapes_at(point))
                 found[tuple(dims.items())] = dims
-    tests_values = any(turn.is_on_values for turns in paths for turn in turns)
+    tests_values = any(guard.is_on_values for guards in paths for guard in guards)
     coverage = dataclasses.replace(Coverage.of(module), paths=[*found.values()], tests_values=tests_values)
     return coverage.attached_to(module)
-
-
-def _runs_at(model: torch.nn.Module, declared: Declaration, point: Mapping[str, int]) -> bool:
-    generator, leaves = torch.Generator().manual_seed(0), []
-    for leaf, shape in zip(declared.leaves, declared.shapes, strict=True):
-        sizes = [evaluate(size, point) for size in shape or ()]
-        if isinstance(leaf, torch.Tensor):
-            leaf = resized(leaf, sizes, generator).to(leaf.device)
-        leaves.append(sizes[0] if sizes and not isinstance(leaf, torch.Tensor) else leaf)
-    args, kwargs = declared.call(leaves)
-    with scratch_state(model), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            model(*args, **kwargs)
-        except Exception:
-            return False
-    return True

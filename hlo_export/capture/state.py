@@ -3,37 +3,37 @@
 import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from hlo_export.capture.holdings import Holdings
+from hlo_export.capture.dependence import depends_on_values
+from hlo_export.capture.snapshot import Route, Snapshot
 from hlo_export.capture.stored import StoredTensors
 from hlo_export.capture.tracing.history import Step, memory_order
-from hlo_export.capture.tracing.signals import Refusal
+from hlo_export.capture.tracing.signals import NewState, Refusal
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.tracer import Tracer
+from hlo_export.capture.variables import Variables
 from hlo_export.errors import CaptureError, ExportError
 from lowering.aten.internals import outside_modes
-from lowering.aten.refs import Ref, leaves_of
-from lowering.ir import Tensor, inputs_of
+from lowering.aten.refs import Ref
+from lowering.ir import Tensor
 from shape_inference import all_of, eq
 
 
-class NewState(BaseException):
-    """The paths must all be traced again, as another set of tensors is state."""
-
-
 @dataclass
-class Roles:
-    """What the paths so far have shown of the model's tensors, by name."""
+class StatePlan:
+    """What the paths so far have shown of the model's state. Tensors go by name."""
 
-    holdings: Holdings
+    snapshot: Snapshot
     stored: StoredTensors
+    variables: Variables
     state: set[str] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)  # those of the state that are replaced, not written
-    caches: set[str] = field(default_factory=set)  # replaced, but no state: on some path the shape changes
-    from_inputs: set[str] = field(default_factory=set)  # the caches that an input's values reach
+    others: set[str] = field(default_factory=set)  # replaced, and left to `later_calls.py` as any change is
+    refused: dict[Route, CaptureError] = field(default_factory=dict)  # places that no path may change
 
     @property
     def names(self) -> list[str]:
@@ -47,142 +47,141 @@ class Roles:
         return found
 
 
-def depends_on_inputs(value: Tensor) -> bool:
-    seen, pending = {value}, [value]
-    while pending:
-        if (op := pending.pop().op) is None:
-            return True
-        new = [x for x in inputs_of(op) if x not in seen]
-        seen.update(new)
-        pending += new
-    return False
-
-
 class CallState:
     """The model's tensors during one call of `forward`. The real ones are never written."""
 
-    def __init__(self, tracer: Tracer, roles: Roles, parameters: dict[str, Tensor]) -> None:
-        self._tracer, self._roles, self._parameters = tracer, roles, parameters
-        self._traced: dict[int, tuple[torch.Tensor, Traced]] = {}  # by the id of the real tensor
-        self._memory: dict[str, tuple[Ref, Tensor]] = {}  # by owner, with the first value
-        self._strays: list[Ref] = []
+    def __init__(self, tracer: Tracer, plan: StatePlan) -> None:
+        self._tracer = tracer
+        self._plan = plan
+        self._snapshot = plan.snapshot
+        tensors = plan.stored.tensors
+        self._parameters = {
+            name: tracer.b.parameter(tensors[name].dtype, tensors[name].shape) for name in plan.names
+        }
         self._own: dict[str, Ref] = {}
         tracer.stored = self.traced
-        for name in roles.names:
-            x = roles.stored.tensors[name]
-            is_shared = len(roles.aliases[id(x)]) > 1 or roles.stored.owner(x) != name
-            if is_shared and name in roles.assigned:  # it is about to part from the others
-                self._own[name] = Ref(parameters[name])
-                roles.holdings.put(name, tracer.wrap(self._own[name], device=x.device))
-            elif roles.holdings.current(name) is not x:
-                roles.holdings.put(name, x)
+        for name in plan.names:
+            x = tensors[name]
+            is_shared = len(plan.aliases[id(x)]) > 1 or plan.stored.owner(x) != name
+            if is_shared and name in plan.assigned:  # it is about to part from the others
+                self._own[name] = Ref(self._parameters[name])
+                self._snapshot.put(
+                    self._snapshot.route_of(name), tracer.wrap(self._own[name], device=x.device)
+                )
 
     def traced(self, x: torch.Tensor) -> Traced:
-        if id(x) not in self._traced:
-            tracer = self._tracer
+        tracer = self._tracer
+        if id(x) not in tracer.memory.stand_ins:
             with outside_modes(), tracer.b.outermost():
                 try:
-                    stand_in = self._from_earlier(x) if isinstance(x, Traced) else self._from_real(x)
-                    self._traced[id(x)] = x, stand_in
+                    stand_in = self._from_real(x.left_over() if isinstance(x, Traced) else x)
                 except ExportError as error:
                     raise Refusal(error) from None
-        return self._traced[id(x)][1]
-
-    def _from_earlier(self, x: Traced) -> Traced:
-        tracer = self._tracer
-        if x.content.tracer is not tracer:
-            return self._from_real(x.left_over())
-        value = x.content.ref.read()
-        if depends_on_inputs(value):  # the call before had other inputs
-            value = tracer.b.value(value.dtype, value.shape)
-        return tracer.wrap(Ref(value), x.content.step, x.device, faults=x.content.faults, birth=0)
+            tracer.memory.stand_ins[id(x)] = x, stand_in
+        return tracer.memory.stand_ins[id(x)][1]
 
     def _from_real(self, x: torch.Tensor) -> Traced:
-        tracer, name = self._tracer, self._roles.stored.owner(x)
-        if name not in self._memory:
-            is_state = name in self._parameters and name not in self._own
-            value = self._parameters[name] if name and is_state else self._roles.stored.constant(tracer.b, x)
-            if not is_state:
-                tracer.history.know(value, x)
-            ref = Ref(value)
-            if name is None:
-                self._strays.append(ref)
+        tracer = self._tracer
+        name = self._plan.stored.owner(x)
+        ref = tracer.memory.held.get(name or "")
+        if ref is None:
+            if name in self._parameters and name not in self._own:
+                ref = Ref(self._parameters[name])
             else:
-                self._memory[name] = ref, value
-                self._roles.used.add(name)
-        ref = ref if name is None else self._memory[name][0]
+                ref = Ref(self._plan.stored.constant(tracer.b, x))
+                tracer.history.know(ref.read(), x)
+            if name is None:
+                tracer.memory.strays.append(ref)
+            else:
+                tracer.memory.held[name] = ref
+                self._plan.used.add(name)
         step = Step(x.dtype, tuple(x.shape), order=memory_order(x))
-        return tracer.wrap(ref, step, x.device, birth=0)
+        return tracer.wrap(ref, step, x.device, created_at=0)
 
-    def new_values(self) -> dict[str, Tensor]:
-        """Of the state, after the call. Raises `NewState` if the call shows that to be other tensors."""
-        roles, before = self._roles, (set(self._roles.state), set(self._roles.assigned))
-        written = {name for name, (ref, _) in self._memory.items() if ref.written}
-        roles.stored.keep_apart(written, sorted(roles.used))
-        if any(ref.written for ref in self._strays):
+    def finish(self) -> tuple[dict[str, Tensor], dict[Route, Any]]:
+        """Return the new state, and the call's other changes. Raises `NewState` if the plan has changed."""
+        plan, memory = self._plan, self._tracer.memory
+        before = set(plan.state), set(plan.assigned), set(plan.others)
+        written = {name for name, ref in memory.held.items() if ref.written}
+        plan.stored.keep_apart(written, sorted(plan.used))
+        if any(ref.written for ref in memory.strays):
             raise CaptureError(
                 "the model changes a tensor that is not its own\n  fix: keep it in a buffer or an attribute"
             )
-        replaced = self._replaced()
-        has_key = any(self._is_key(value) for value in roles.holdings.changes(replaced).values())
+        changes = self._snapshot.changes()
+        carried = plan.variables.routes
+        changes = {
+            route: x
+            for route, x in changes.items()
+            if not any(_leads_through(route, each) for each in carried)
+        }
+        replaced = self._replaced(has_changes=bool(changes))
+        for name in plan.stored.tensors.keys() - (replaced.keys() & plan.others):
+            changes.pop(self._snapshot.route_of(name), None)
         for name, value in replaced.items():
-            is_fed = value is not None and depends_on_inputs(value)
-            if not self._fits(name, value) or (has_key and not is_fed):
-                roles.caches.add(name)
-            roles.from_inputs.update([name] if is_fed else [])
-        roles.assigned = (roles.assigned | replaced.keys()) - roles.caches
-        roles.state = (roles.state | written | roles.assigned) - (roles.caches - written)
-        if (roles.state, roles.assigned) != before:
+            if not self._is_state(name, value, replaced, changes):
+                plan.others.add(name)
+        plan.assigned = (plan.assigned | replaced.keys()) - plan.others
+        plan.state = (plan.state | written | plan.assigned) - (plan.others - written)
+        if (plan.state, plan.assigned) != before[:2]:
             raise NewState
+        for name in replaced.keys() & (plan.others - before[2]):
+            route = self._snapshot.route_of(name)
+            if not any(_leads_through(route, each) for each in (*changes, *carried)):
+                changes[route] = self._snapshot.at(route)
         self._check_sharing(written)
-        return {name: self._new_value(name) for name in roles.names}
+        return {name: self._new_value(name) for name in plan.names}, changes
 
-    @staticmethod
-    def _is_key(value: object) -> bool:
-        """A size that is kept beside a tensor shows that tensor to be a cache."""
-        parts = leaves_of(value) if isinstance(value, tuple) else [value]
-        return any(isinstance(part, torch.SymInt) for part in parts)
+    def _is_state(self, name: str, value: Any, replaced: Collection[str], changes: Collection[Route]) -> bool:
+        """A tensor of sizes alone, beside other changes, is most likely a cache with its key."""
+        route = self._snapshot.route_of(name)
+        if any(_leads_through(route, each) for each in (*changes, *self._plan.variables.routes)):
+            return False
+        if not self._fits(name, value):
+            return False
+        return not changes or depends_on_values(self._tracer, [value], weights=replaced)
 
-    def _replaced(self) -> dict[str, Tensor | None]:
-        found: dict[str, Tensor | None] = {}
-        changed = bool(self._roles.holdings.changes())
-        for name, old in self._roles.stored.tensors.items():
-            new = self._roles.holdings.current(name) if changed else old
-            if new is old and id(old) not in self._traced:
+    def _replaced(self, has_changes: bool) -> dict[str, Traced | None]:
+        """Return the tensor that is now in the place of each, where that is another."""
+        found: dict[str, Traced | None] = {}
+        for name, old in self._plan.stored.tensors.items():
+            new = self._snapshot.current(name) if has_changes else old
+            if new is old and id(old) not in self._tracer.memory.stand_ins:
                 continue
             if not isinstance(new, torch.Tensor):
                 found[name] = None
                 continue
             ref = self._tracer.traced(new).content.ref
             self.traced(old)
-            own = self._own.get(name) or self._memory[str(self._roles.stored.owner(old))][0]
-            # A repeated call finds a stand-in where the first put the tensor back, as `to(device)` does.
-            is_kept = self._tracer.call > 1 and not (ref.written or own.written)
-            if ref is not own and not ((ref.root is own or is_kept) and ref.read() is own.read()):
-                found[name] = ref.read()
+            own = self._own.get(name) or self._tracer.memory.held[str(self._plan.stored.owner(old))]
+            if ref is not own and not (ref.root is own and ref.read() is own.read()):
+                found[name] = self._tracer.traced(new)
         return found
 
-    def _fits(self, name: str, value: Tensor | None) -> bool:
-        old = self._roles.stored.tensors[name]
-        if value is None or (value.dtype, value.rank) != (old.dtype, old.ndim):
+    def _fits(self, name: str, x: Traced | None) -> bool:
+        old = self._plan.stored.tensors[name]
+        if x is None or (x.dtype, x.ndim) != (old.dtype, old.ndim):
             return False
-        return self._tracer.b.reach.proves(all_of(*map(eq, value.shape, old.shape)))
+        return self._tracer.b.domain.proves(all_of(*map(eq, x.content.step.shape, old.shape)))
 
     def _new_value(self, name: str) -> Tensor:
-        roles = self._roles
-        x = roles.stored.tensors[name] if name in roles.caches else roles.holdings.current(name)
-        value = self._tracer.read(x)
-        return self._tracer.b.apply("reshape", [value], shape=self._parameters[name].shape)
+        plan = self._plan
+        x = plan.stored.tensors[name] if name in plan.others else self._snapshot.current(name)
+        return self._tracer.b.apply("reshape", [self._tracer.read(x)], shape=self._parameters[name].shape)
 
     def _check_sharing(self, written: Collection[str]) -> None:
         """State travels by value, so two names for one tensor stay alike only if it is never written."""
-        roles = self._roles
+        plan = self._plan
         written = [*written, *(name for name, ref in self._own.items() if ref.written)]
-        carried = {name: roles.holdings.current(name) for name in roles.names if name not in roles.caches}
+        carried = {name: self._snapshot.current(name) for name in plan.names if name not in plan.others}
         roots = {name: self._tracer.traced(x).content.ref.root for name, x in carried.items()}
         for name in written:
             twins = [other for other, root in roots.items() if other != name and root is roots.get(name)]
             if twins or name in self._own:
-                others = [*twins, *roles.aliases[id(roles.stored.tensors[name])]]
+                others = [*twins, *plan.aliases[id(plan.stored.tensors[name])]]
                 other = next((each for each in others if each != name), "another")
                 raise CaptureError(f"the model changes {name}, which shares memory with {other}; clone one")
+
+
+def _leads_through(route: Route, place: Route) -> bool:
+    return route[: len(place)] == place

@@ -4,27 +4,28 @@ That is right only if the rest of the model cannot tell which path was taken, ot
 which can be merged. A submodule that fails this is traced as part of its caller.
 """
 
-import contextlib
+import collections
+import contextvars
 import dataclasses
 import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
-from hlo_export.capture.holdings import Holdings, Route
 from hlo_export.capture.internals import MODULE_CALL
 from hlo_export.capture.joining import Joined, join
 from hlo_export.capture.leaves import Leaf, all_leaves
-from hlo_export.capture.state import CallState
+from hlo_export.capture.patches import Patches
+from hlo_export.capture.snapshot import Route, Snapshot
+from hlo_export.capture.tracing.call_log import Choice
+from hlo_export.capture.tracing.guards import MOST_PATHS, Guard
 from hlo_export.capture.tracing.history import Step
 from hlo_export.capture.tracing.numbers import Int
-from hlo_export.capture.tracing.path import MOST_PATHS, Turn
-from hlo_export.capture.tracing.signals import CannotJoin, Refusal
+from hlo_export.capture.tracing.signals import CannotJoin, Refusal, running
 from hlo_export.capture.tracing.tensors import Content, Traced
 from hlo_export.capture.tracing.tracer import Tracer
+from hlo_export.capture.tracing.watcher import paused
 from lowering.aten.internals import outside_modes, pytree
 from lowering.aten.refs import Ref
 from lowering.ir import Graph
@@ -33,34 +34,31 @@ from lowering.passes.branches.guarded import Guarded
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
-@contextlib.contextmanager
-def joined_at_returns(model: torch.nn.Module, tracer: Tracer, held: CallState) -> Iterator[None]:
-    original, thread = getattr(torch.nn.Module, MODULE_CALL), threading.get_ident()
+def patch(patches: Patches) -> None:
+    """Let a trace take over the calls of submodules, by setting `Tracer.call_module`."""
+    original = getattr(torch.nn.Module, MODULE_CALL)
 
     def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(original, module, *args, **kwargs)
-        if threading.get_ident() != thread or module is model or id(module) in tracer.b.plan.unjoinable:
+        tracer = running.tracer
+        if tracer is None or tracer.call_module is None:
+            return original(module, *args, **kwargs)
+        return tracer.call_module(module, functools.partial(original, module, *args, **kwargs))
+
+    patches.set(torch.nn.Module, MODULE_CALL, call)
+
+
+def call_joined(model: torch.nn.Module, tracer: Tracer) -> Callable[..., Any]:
+    """Return a `Tracer.call_module` that joins the paths through each submodule of `model`."""
+
+    def call(module: torch.nn.Module, run: functools.partial[Any]) -> Any:
+        if module is model or id(module) in tracer.exploration.unjoinable:
             return run()
         if tracer.b.in_region or torch.is_grad_enabled():
             return run()
-        return _Call(tracer, held, module, run, (args, kwargs)).result()
+        with paused():
+            return _Call(tracer, module, run).result()
 
-    with mock.patch.object(torch.nn.Module, MODULE_CALL, call):
-        yield
-
-
-def _snapshot(*owners: Any) -> Callable[[], None]:
-    """A function that puts back their attributes, and the items of those that are containers."""
-    saved = [(vars(owner), dict(vars(owner))) for owner in owners]
-    containers = [x for _, values in saved for x in values.values() if type(x) in (list, dict, set)]
-    saved += [(x, x.copy()) for x in containers]
-
-    def restore() -> None:
-        for container, items in saved:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(items)
-
-    return restore
+    return call
 
 
 @dataclasses.dataclass
@@ -72,35 +70,37 @@ class _Exit:
     graph: Guarded  # with a result for each tensor among the leaves, and a number for each int
 
 
-class _OnlyPath(BaseException):
-    def __init__(self, result: Any) -> None:
-        self.result = result
-
-
-class _NewPlaces(BaseException):
-    pass
-
-
 class _Call:
-    def __init__(
-        self, tracer: Tracer, held: CallState, module: torch.nn.Module, run: Callable[[], Any], arguments: Any
-    ) -> None:
-        self._tracer, self._b, self._module, self._run = tracer, tracer.b, id(module), run
-        self._holdings = Holdings((module, arguments))
-        self._restore = _snapshot(self._b, self._b.main, self._b.sizes, tracer, held)
-        self._earlier_turns, self._first_need = self._b.taken, len(self._b.needs)
-        self._birth = tracer.tick()
+    def __init__(self, tracer: Tracer, module: torch.nn.Module, run: functools.partial[Any]) -> None:
+        self._tracer = tracer
+        self._b = tracer.b
+        self._module = id(module)
+        self._run = run
+        reach = run.args, run.keywords, list(contextvars.copy_context().values())
+        self._snapshot = Snapshot(reach, within=tracer.session.snapshot)
+        self._checkpoint = tracer.checkpoint()
+        self._caller = dataclasses.replace(self._b.progress)
+        self._first_constraint = len(self._b.progress.constraints)
+        self._started_at = tracer.tick()
         self._places: list[Route] = []  # that any path assigns
 
     def result(self) -> Any:
+        first, result = self._trace(())
+        if not first.guards:
+            self._b.leave_submodule(self._caller)
+            return result
         while True:
-            try:
-                leaves = all_leaves(self._trace, MOST_PATHS)
+            places = len(self._places)
+            leaves = all_leaves(functools.partial(self._leaf, first), MOST_PATHS)
+            if len(self._places) == places:
                 break
-            except _OnlyPath as only:
-                return only.result
-            except _NewPlaces:
-                continue
+            first, _ = self._trace(())  # each path must hand over all the places that any assigns
+        return self._joined(leaves)
+
+    def _leaf(self, first: Leaf, prefix: Sequence[Guard]) -> Leaf:
+        return self._trace(prefix)[0] if prefix else first
+
+    def _joined(self, leaves: Sequence[Leaf]) -> Any:
         exits: list[_Exit] = [leaf.outcome for leaf in leaves if leaf.outcome]
         if not exits:
             raise CannotJoin(self._module, with_callers=True)
@@ -111,69 +111,97 @@ class _Call:
             raise CannotJoin(self._module)
         joined = join(leaves, lambda outcome: outcome.graph)
         assert joined is not None
-        self._b.adopt(joined.guarded, joined.needs, joined.checked)
+        self._b.adopt(joined.guarded, joined.constraints, joined.checked)
+        self._b.progress.log.append(Choice([leaf.log for leaf in leaves]))
         with outside_modes():
             result, assigned = pytree.tree_unflatten(self._merged(columns, joined), exits[0].structure)
         for place, value in zip(self._places, assigned, strict=True):
-            self._holdings.put(place, value)
+            self._snapshot.put(place, value)
         return result
 
-    def _trace(self, script: Sequence[Turn]) -> Leaf:
+    def _trace(self, prefix: Sequence[Guard]) -> tuple[Leaf, Any]:
+        """Return the end of one path, and its result. If it has guards, all that it did is taken back."""
         tracer, b = self._tracer, self._b
-        faults, draws, oldest_write = len(tracer.faults), b.draws, tracer.oldest_write
-        tracer.oldest_write = self._birth
-        with b.detour(script) as turns:
-            leaf, result = Leaf(turns, ()), None
-            try:
-                result = self._run()
-            except (Exception, Refusal) as raised:
-                if not turns:
-                    raise
-                if b.has_example:  # only the whole model shows whether that is the end
-                    raise CannotJoin(self._module, with_callers=True) from None
-                leaf.fail(Refusal(tracer.failure()) if len(tracer.faults) > faults else raised)
-            except CannotJoin as signal:
-                signal.modules += [self._module] if signal.with_callers else []
-                raise
-            finally:
-                writes_outside = tracer.oldest_write < self._birth
-                tracer.oldest_write = min(tracer.oldest_write, oldest_write)
-        if not turns:
-            raise _OnlyPath(result)
-        if b.draws != draws or (leaf.error is None and len(tracer.faults) > faults):
+        faults, draws = len(tracer.memory.faults), b.draws
+        result, failure, writes_outside = self._attempt(prefix)
+        has_faults = len(tracer.memory.faults) > faults
+        if failure is not None and has_faults:
+            failure = Refusal(tracer.failure())
+        leaf = Leaf.at_end_of(b, None, failure)
+        if not leaf.guards:
+            return leaf, result
+        if b.draws != draws or (failure is None and has_faults):
             raise CannotJoin(self._module, with_callers=True)
-        places = [] if leaf.error else self._holdings.assigned()
+        places = [] if failure else self._snapshot.assigned()
         if writes_outside or places is None:
             raise CannotJoin(self._module)
-        new_places = [place for place in places if place not in self._places]
-        self._places += new_places
-        if leaf.error is None:
+        self._places += [place for place in places if place not in self._places]
+        leaf.constraints = leaf.constraints[self._first_constraint :]
+        if failure is None:
             with outside_modes():
-                leaf.needs, leaf.outcome = b.needs[self._first_need :], self._exit(result)
-            b.plan.visit([*self._earlier_turns, *turns], changes_model=bool(places))
-        self._holdings.restore()
-        self._restore()
-        tracer.symbols.forget()
-        if new_places and script:
-            raise _NewPlaces
-        return leaf
+                leaf.outcome = self._exit(result)
+            b.exploration.note_path(b.all_guards)
+        self._snapshot.restore()
+        tracer.restore(self._checkpoint)
+        return leaf, None
+
+    def _attempt(self, prefix: Sequence[Guard]) -> tuple[Any, Exception | Refusal | None, bool]:
+        """Run the submodule. Return its result or error, and whether it wrote to a tensor from outside."""
+        tracer, b = self._tracer, self._b
+        oldest_write, tracer.oldest_write = tracer.oldest_write, self._started_at
+        was_tentative, b.is_tentative = b.is_tentative, True
+        result = failure = None
+        b.start_submodule(prefix)
+        try:
+            with tracer.session.watcher.watching():
+                result = tracer.run_model_code(self._run)
+        except (Exception, Refusal) as raised:
+            if not b.progress.guards or b.probe is not None:
+                b.leave_submodule(self._caller)
+                raise
+            # Only the whole model shows whether that is the end.
+            if b.has_example or (isinstance(raised, Exception) and b.exploration.handlers.may_catch(raised)):
+                raise CannotJoin(self._module, with_callers=True) from None
+            failure = raised
+        except CannotJoin as signal:
+            signal.modules += [self._module] if signal.with_callers else []
+            raise
+        finally:
+            b.is_tentative = was_tentative
+            writes_outside = tracer.oldest_write < self._started_at
+            tracer.oldest_write = min(tracer.oldest_write, oldest_write)
+        return result, failure, writes_outside
 
     def _exit(self, result: Any) -> _Exit:
         b, tracer = self._b, self._tracer
-        assigned = [self._holdings.at(place) for place in self._places]
-        leaves, structure = pytree.tree_flatten((result, assigned), is_leaf=self._holdings.has)
+        assigned = [self._snapshot.at(place) for place in self._places]
+        containers: collections.Counter[int] = collections.Counter()
+
+        def is_leaf(value: Any) -> bool:
+            if self._snapshot.has(value):
+                return True
+            containers[id(value)] += isinstance(value, list | dict | collections.deque)
+            return False
+
+        leaves, structure = pytree.tree_flatten((result, assigned), is_leaf=is_leaf)
+        if max(containers.values()) > 1:  # the joined result would have two in place of one
+            raise CannotJoin(self._module)
         tensors = [tracer.traced(x).content for x in leaves if isinstance(x, torch.Tensor)]
         if any(content.faults for content in tensors):
             raise CannotJoin(self._module, with_callers=True)
         graph = Graph(list(b.main.parameters), list(b.main.ops), [content.ref.read() for content in tensors])
         numbers = [tracer.lowered(x) for x in leaves if type(x) in (int, Int)]
-        return _Exit(structure, leaves, Guarded(graph, dict(b.sizes.dims), dict(b.when), numbers=numbers))
+        return _Exit(
+            structure, leaves, Guarded(graph, dict(b.sizes.dims), dict(b.progress.when), numbers=numbers)
+        )
 
     def _are_alike(self, column: Sequence[Any]) -> bool:
         first = column[0]
         if all(x is first for x in column) or all(type(x) in (int, Int) for x in column):
             return True
-        if all(isinstance(x, Traced) and x.content.birth for x in column):  # the model's own have none
+        if all(isinstance(x, Traced) and x.content.created_at for x in column):  # the model's own have none
+            if any(len(vars(x)) > 1 for x in column):  # the model has set an attribute on one
+                return False
             return len({(x.content.step.dtype, len(x.content.step.shape), x.device) for x in column}) == 1
         return all(type(x) is type(first) and type(x) in _PLAIN and repr(x) == repr(first) for x in column)
 
@@ -192,9 +220,13 @@ class _Call:
                     is_dense = all(content.step.is_dense for content in contents)
                     step = Step(value.dtype, value.shape, joined_by=None if is_dense else self._module)
                     leaf = tracer.wrap(Ref(value), step, leaf.device)
-                    owners = ((content.ref.root, content.birth) for content in contents)
-                    shared = [root for root, birth in owners if birth < self._birth or roots.count(root) > 1]
+                    owners = ((content.ref.root, content.created_at) for content in contents)
+                    shared = [
+                        root for root, time in owners if time < self._started_at or roots.count(root) > 1
+                    ]
                     if shared:
-                        tracer.entangled.update(dict.fromkeys([leaf.content.ref, *shared], self._module))
+                        tracer.memory.maybe_shared.update(
+                            dict.fromkeys([leaf.content.ref, *shared], self._module)
+                        )
             leaves.append(leaf)
         return leaves

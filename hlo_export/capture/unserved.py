@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from hlo_export.capture.tracing.path import Need
+from hlo_export.capture.tracing.guards import Constraint
 from hlo_export.interface.coverage import Limit, format_dims, warn_about_sizes
 from hlo_export.interface.signature import Signature
 from lowering.ir import Module
@@ -13,6 +13,7 @@ from shape_inference.regions import Region
 
 Point = Mapping[str, int]
 _MOST_LISTED = 3
+_ON_VALUES = "values that take one side of a test"
 _UNDECIDED = "the solver could not tell whether any declared size breaks this, so each call checks it"
 
 
@@ -29,23 +30,25 @@ def nearest_point(region: Region, *conditions: Condition) -> dict[str, int] | No
 
 
 def unserved(
-    needs: Sequence[Need], dims: Collection[DimRange], is_expected: Callable[[Need, Point], bool]
-) -> list[tuple[Need, Point | None]]:
-    """The needs that rule out declared sizes which the others do not, each with such a size.
+    constraints: Sequence[Constraint],
+    dims: Collection[DimRange],
+    is_expected: Callable[[Constraint, Point], bool],
+) -> list[tuple[Constraint, Point | None]]:
+    """The constraints that rule out declared sizes which the others do not, each with such a size.
 
-    A need has None for that size if the solver can neither find one nor prove that there is none.
+    A constraint has None for that size if the solver can neither find one nor prove that there is none.
     """
-    sizes, kept = SizeEnv(dims), list(needs)
-    for need in needs:
-        others = Region(sizes, [each.condition for each in kept if each is not need])
-        if others.proves(need.condition):
-            kept.remove(need)
-    found: list[tuple[Need, Point | None]] = []
-    for need in kept:
-        others = Region(sizes, [each.condition for each in kept if each is not need])
-        point = nearest_point(others, negate(need.condition))
-        if not is_expected(need, point or sizes.examples):
-            found.append((need, point))
+    sizes, kept = SizeEnv(dims), list(constraints)
+    for constraint in constraints:
+        others = Region(sizes, [each.condition for each in kept if each is not constraint])
+        if others.proves(constraint.condition):
+            kept.remove(constraint)
+    found: list[tuple[Constraint, Point | None]] = []
+    for constraint in kept:
+        others = Region(sizes, [each.condition for each in kept if each is not constraint])
+        point = nearest_point(others, negate(constraint.condition))
+        if not is_expected(constraint, point or sizes.examples):
+            found.append((constraint, point))
     return found
 
 
@@ -59,18 +62,21 @@ def _plainly(condition: Condition, sizes: SizeEnv) -> Condition:
     return all_of(*(ne(dim, value) for value in failing)) if failing else condition
 
 
-def limit_of(need: Need, point: Point | None, module: Module) -> Limit:
+def limit_of(constraint: Constraint, point: Point | None, module: Module) -> Limit:
     """`module` has the Dims as they were declared."""
-    limit = Limit(format_condition(_plainly(need.condition, module.sizes)), need.origin, need.reason)
-    if point is None and condition_names(need.condition) <= module.sizes.examples.keys():
-        return dataclasses.replace(limit, reason="\n".join(filter(None, [_UNDECIDED, need.reason])))
+    condition = _ON_VALUES
+    if condition_names(constraint.condition) <= module.sizes.examples.keys():
+        condition = format_condition(_plainly(constraint.condition, module.sizes))
+    limit = Limit(condition, constraint.origin, constraint.reason)
+    if point is None and condition_names(constraint.condition) <= module.sizes.examples.keys():
+        return dataclasses.replace(limit, reason="\n".join(filter(None, [_UNDECIDED, constraint.reason])))
     if point is None:
         return limit
     return dataclasses.replace(limit, fails_at=dict(point), shapes=Signature.of(module).shapes_at(point))
 
 
-def warn_of_trust(need: Need, point: Point | None) -> None:
-    opening = f"the export may be wrong unless {format_condition(need.condition)}"
+def warn_of_trust(constraint: Constraint, point: Point | None) -> None:
+    opening = f"the export may be wrong unless {format_condition(constraint.condition)}"
     if point is not None:
         opening += f", as at {format_dims(point)}"
-    warn_about_sizes([opening, *need.location.excerpt(), *need.reason.splitlines()])
+    warn_about_sizes([opening, *constraint.location.excerpt(), *constraint.reason.splitlines()])

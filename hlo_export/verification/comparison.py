@@ -64,7 +64,7 @@ class Comparison:
             tensors = self.signature.flatten(*example)
             self.examples = [self._moved(i, torch.as_tensor(x), 1, -1) for i, x in enumerate(tensors)]
         has_both = example is not None and self.model is not None
-        self._settings = priming.first_settings(self.model, example) if has_both else {}
+        self._settings = priming.first_settings(self.model, example) if has_both else []
         self._first_mismatch: tuple[Dims, Tensors] | None = None
         self._failure: Exception | None = None  # the reference's last
 

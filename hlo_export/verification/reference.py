@@ -42,12 +42,12 @@ def session(
         fresh = program.fresh()
         yield Session(fresh, lambda name: fresh.state.get(name))
         return
-    with scratch_state(model) as holdings, warnings.catch_warnings():
+    with scratch_state(model) as snapshot, warnings.catch_warnings():
         warnings.simplefilter("ignore")
 
         def state(name: str) -> Any:
-            own = name if name in holdings.tensors else re.sub(r"_\d+$", "", name)  # an input had its name
-            return holdings.current(own) if own in holdings.tensors else None
+            own = name if name in snapshot.tensors else re.sub(r"_\d+$", "", name)  # an input had its name
+            return snapshot.current(own) if own in snapshot.tensors else None
 
         for name, value in initial.items():
             held = state(name)

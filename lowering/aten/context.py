@@ -18,6 +18,13 @@ class Context(Builder):
         self.seed: Tensor | None = None  # a parameter, made when the first random op asks
         self.draws = 0
 
+    def checkpoint(self) -> Any:
+        return super().checkpoint(), self.seed, self.draws
+
+    def restore(self, checkpoint: Any) -> None:
+        graph, self.seed, self.draws = checkpoint
+        super().restore(graph)
+
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Lower another ATen overload, by its rule or its decomposition."""
         return self.evaluate(op, args, kwargs)

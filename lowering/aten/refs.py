@@ -24,6 +24,11 @@ class Ref:
         return ref
 
     @property
+    def writes(self) -> int:
+        """How often its memory was written."""
+        return self.root._writes
+
+    @property
     def written(self) -> bool:
         return self.root._writes > 0
 

@@ -64,6 +64,20 @@ class Builder:
         self._bodies_that_check: set[Graph] = set()
         self._bound: dict[Tensor, Size] = {}
 
+    def checkpoint(self) -> Any:
+        """Return what `restore` needs to take back the ops and sizes that are added from now on."""
+        return [table.copy() for table in self._tables()], self.sizes.checkpoint()
+
+    def restore(self, checkpoint: Any) -> None:
+        tables, sizes = checkpoint
+        for table, saved in zip(self._tables(), tables, strict=True):
+            table.clear()
+            (table.extend if isinstance(table, list) else table.update)(saved)
+        self.sizes.restore(sizes)
+
+    def _tables(self) -> list[Any]:
+        return [self.graph.ops, self.main.parameters, self._seen[-1], self._decompositions, self._bound]
+
     # Adding ops
 
     @property

@@ -11,7 +11,7 @@ from hlo_export.capture.assembly import Assembly, Outcome, input_values
 from hlo_export.capture.exported.reading import Trace, adopt, user_inputs
 from hlo_export.capture.internals import inner_tensors
 from hlo_export.capture.stored import StoredTensors
-from hlo_export.capture.tracing.path import Need
+from hlo_export.capture.tracing.guards import Constraint
 from hlo_export.capture.weights import SharedWeights
 from hlo_export.errors import CaptureError, Unsupported
 from hlo_export.interface.coverage import Coverage
@@ -37,18 +37,18 @@ def capture_program(
     if any(map(inner_tensors, program.state_dict.values())):
         program = program.run_decompositions({})  # which unwraps them
     trace, stored = adopt(program), StoredTensors(_stored_tensors(program))
-    needs = _guards(trace)
+    constraints = _guards(trace)
     axes = dict.fromkeys(n for shape in trace.shapes for n in shape or () if not isinstance(n, int))
     least = 1 if trace.tests_no_size else 2
-    trusted: list[Need] = []
+    trusted: list[Constraint] = []
     if trust_small_sizes:
-        trusted += [Need(le(least, size), Location(), f"{_UNSEEN}\n{_ADVICE}") for size in axes]
+        trusted += [Constraint(le(least, size), Location(), f"{_UNSEEN}\n{_ADVICE}") for size in axes]
     else:
         reason = f"{_UNSEEN}\n{_ADVICE}, or trust_small_sizes=True if it has no such test"
-        needs += [Need(le(least, size), Location(), reason) for size in axes]
+        constraints += [Constraint(le(least, size), Location(), reason) for size in axes]
     state: list[str] = []
     while True:  # which weights the model changes shows only in lowering it
-        outcome, written = _lowered(program, trace, stored, state, needs, rules)
+        outcome, written = _lowered(program, trace, stored, state, constraints, rules)
         if written <= set(state):
             break
         state = [name for name in stored.tensors if name in written or name in state]
@@ -58,35 +58,39 @@ def capture_program(
     names = naming.argument_names(program)
     module = assembly.module(assembly.finished(outcome), requirements, program.call_spec.in_spec, names, None)
     stored.shared.keep_watching(module.weights)
-    known = {need.condition for need in needs}
+    known = {constraint.condition for constraint in constraints}
     guarded = (each for each in requirements if each.condition not in known)
-    needs += [Need(each.condition, Location.parse(each.origin), _GUARDED) for each in guarded]
-    return _settled(module, trace, needs, trusted), stored.shared
+    constraints += [Constraint(each.condition, Location.parse(each.origin), _GUARDED) for each in guarded]
+    return _settled(module, trace, constraints, trusted), stored.shared
 
 
-def _settled(module: Module, trace: Trace, needs: Sequence[Need], trusted: Sequence[Need]) -> Module:
+def _settled(
+    module: Module, trace: Trace, constraints: Sequence[Constraint], trusted: Sequence[Constraint]
+) -> Module:
     limits = []
-    for need, point in unserved.unserved(needs, trace.dims, lambda need, point: False):
-        limits.append(unserved.limit_of(need, point, module))
+    for constraint, point in unserved.unserved(constraints, trace.dims, lambda constraint, point: False):
+        limits.append(unserved.limit_of(constraint, point, module))
         limits[-1].warn("the export")
-    for need, point in unserved.unserved([*trusted, *needs], trace.dims, lambda need, _: need not in trusted):
-        unserved.warn_of_trust(need, point)
+    for constraint, point in unserved.unserved(
+        [*trusted, *constraints], trace.dims, lambda constraint, _: constraint not in trusted
+    ):
+        unserved.warn_of_trust(constraint, point)
     sizes = module.sizes.copy()
     settled = Settlement(sizes, [dim.name for dim in trace.dims]).run()
     return Coverage(limits).attached_to(redeclare(module, settled.sizes, settled.replaced))
 
 
-def _guards(trace: Trace) -> list[Need]:
-    symbols, needs = Symbols(SizeEnv(trace.dims)), []
+def _guards(trace: Trace) -> list[Constraint]:
+    symbols, constraints = Symbols(SizeEnv(trace.dims)), []
     symbols.known.update(trace.symbols)
     for guard in trace.guards:
         try:
-            needs.append(Need(symbols.condition(guard.claim), guard.location, _GUARDED))
+            constraints.append(Constraint(symbols.condition(guard.claim), guard.location, _GUARDED))
         except Unsupported as error:
             lines = ["the model branches on a size in a way that cannot be enforced"]
             lines += guard.location.excerpt()
             raise CaptureError("\n  ".join([*lines, _ADVICE])) from error
-    return needs
+    return constraints
 
 
 def _stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
@@ -106,7 +110,7 @@ def _lowered(
     trace: Trace,
     stored: StoredTensors,
     state: Collection[str],
-    needs: Sequence[Need],
+    constraints: Sequence[Constraint],
     rules: Rules,
 ) -> tuple[Outcome, set[str]]:
     """The outcome, and the weights that it changes. It is right only if those are in `state`."""
@@ -114,8 +118,8 @@ def _lowered(
     b, signature = driver.b, program.graph_signature
     driver.symbols.known.update(trace.symbols)
     driver.storage_is_recorded = not _mutates(program)
-    for need in needs:
-        b.sizes.require(need.condition, need.origin)
+    for constraint in constraints:
+        b.sizes.require(constraint.condition, constraint.origin)
     inputs = input_values(b, user_inputs(program), trace.shapes)
     given, owners = refer_to_all(inputs), {name: str(stored.owner(x)) for name, x in stored.tensors.items()}
     refs = {

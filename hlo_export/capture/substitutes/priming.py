@@ -2,34 +2,34 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
 from hlo_export.capture.eager import scratch_state
+from hlo_export.capture.patches import Patches
 from lowering.aten.internals import pytree
 
-Settings = Mapping[torch.nn.Module, Mapping[str, Any]]
+Settings = Sequence[tuple[torch.nn.Module, str, Any]]  # each pooler, with an attribute and its value
 
 
 def first_settings(model: torch.nn.Module, example: Any) -> Settings:
-    """What a call on the `example`, as `(args, kwargs)`, leaves in the poolers that have had none yet."""
+    """Return what a call on the `example`, as `(args, kwargs)`, leaves in the poolers that have had none."""
     kind = getattr(sys.modules.get("torchvision.ops.poolers"), "MultiScaleRoIAlign", ())
     poolers = [each for each in model.modules() if isinstance(each, kind) and each.scales is None]
     if not poolers:
-        return {}
+        return []
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, example)
     with scratch_state(model):
         with contextlib.suppress(Exception):  # the trace meets it too, and explains it
             model(*args, **kwargs)
-        return {each: {"scales": each.scales, "map_levels": each.map_levels} for each in poolers}
+        return [(each, name, getattr(each, name)) for each in poolers for name in ("scales", "map_levels")]
 
 
 @contextlib.contextmanager
 def primed(settings: Settings) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for module, attributes in settings.items():
-            stack.enter_context(mock.patch.multiple(module, **attributes))
+    with Patches() as patches:
+        for setting in settings:
+            patches.set(*setting)
         yield

@@ -1,7 +1,6 @@
 """Putting the substitutes in place, for the libraries that the user has imported."""
 
 import ast
-import contextlib
 import functools
 import hashlib
 import inspect
@@ -9,11 +8,13 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hlo_export.capture.patches import Patches
 from hlo_export.capture.substitutes import boxes, roi_heads
+from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
 from lowering.aten.fx.locations import GENERATED
 from lowering.aten.refs import leaves_of
@@ -77,14 +78,14 @@ def _forward(*args: Any, **kwargs: Any) -> Any:
     return target(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def _swapped(
+def _code_for(
     module: types.ModuleType, substitute: Substitute, function: types.FunctionType
-) -> Iterator[None]:
+) -> types.CodeType:
     """The function's code is replaced, and not its name, since models import it under names of their own."""
     code = function.__code__
     stock = types.FunctionType(code, function.__globals__, None, function.__defaults__)
 
+    @unlogged
     def call(*args: Any, **kwargs: Any) -> Any:
         traced = next((x for x in leaves_of((args, kwargs)) if isinstance(x, Traced)), None)
         if traced is None:  # as from another thread
@@ -100,22 +101,15 @@ def _swapped(
         return substitute.function(*args, **kwargs)
 
     constants = tuple(call if x == "the function to call" else x for x in _forward.__code__.co_consts)
-    function.__code__ = _forward.__code__.replace(co_consts=constants, co_filename=GENERATED)
-    try:
-        yield
-    finally:
-        function.__code__ = code
+    return _forward.__code__.replace(co_consts=constants, co_filename=GENERATED)
 
 
-@contextlib.contextmanager
-def in_place() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for substitute in SUBSTITUTES:
-            try:
-                module = sys.modules[substitute.module]
-                function = operator.attrgetter(substitute.names[0])(module)
-            except (KeyError, AttributeError):
-                continue
-            if isinstance(function, types.FunctionType) and not function.__closure__:
-                stack.enter_context(_swapped(module, substitute, function))
-        yield
+def patch(patches: Patches) -> None:
+    for substitute in SUBSTITUTES:
+        try:
+            module = sys.modules[substitute.module]
+            function = operator.attrgetter(substitute.names[0])(module)
+        except (KeyError, AttributeError):
+            continue
+        if isinstance(function, types.FunctionType) and not function.__closure__:
+            patches.set(function, "__code__", _code_for(module, substitute, function))

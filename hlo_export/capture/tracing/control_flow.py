@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.frames import users_line
 from hlo_export.capture.tracing.numbers import Bool
 from hlo_export.capture.tracing.signals import Refusal
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
 
 
+@unlogged
 def call(tracer: Tracer, mode: AbstractContextManager[Any], op: Any, args: Any, kwargs: Any) -> Any:
     name = op.name()
 
@@ -32,12 +34,16 @@ def call(tracer: Tracer, mode: AbstractContextManager[Any], op: Any, args: Any, 
 
     def run_body(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         arguments = map_leaves(for_model, list(arguments))
-        with mode:
+        with mode, tracer.session.watcher.watching():
             results = function(*arguments)
         tracer.b.location = location
         return pytree.tree_map(for_lowering, results)
 
-    if name == "cond" and isinstance(args[0], Bool) and not (tracer.b.plan.frozen or tracer.b.in_region):
+    if (
+        name == "cond"
+        and isinstance(args[0], Bool)
+        and not (tracer.exploration.example_only or tracer.b.in_region)
+    ):
         # Each side is a path, so that what it needs of the sizes binds only there.
         test, if_true, if_false, operands = args
         with mode:

@@ -1,26 +1,70 @@
-"""Telling the model's own code from PyTorch's and ours, on the call stack."""
+"""Telling the model's own code from that of PyTorch, Python and this package, on the call stack."""
 
+import functools
+import os
 import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from lowering.aten.fx.locations import is_ours, is_users
+from lowering.aten.fx.locations import is_users, source_file
 from lowering.ir import Location
 
 ENTRY = "call_forward"  # the function of ours below which the stack is not the model's
 
 
-def is_models(frame: FrameType) -> bool:
-    return is_users(frame.f_code.co_filename) and not is_ours(frame)
+def _folder_of(package: str) -> str:
+    return os.path.dirname(str(__import__(package).__file__)) + os.sep
+
+
+_OURS = tuple(map(_folder_of, ("hlo_export", "lowering", "shape_inference")))
+_NUMERICS = tuple(map(_folder_of, ("numpy", "sympy", "mpmath")))
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+
+
+def is_installed(file: str) -> bool:
+    """Whether the file belongs to a package that was installed, as against the user's own project."""
+    return "site-packages" in file or "dist-packages" in file
+
+
+def is_our_file(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+@functools.cache
+def is_model_file(file: str) -> bool:
+    """Whether code in this file counts as the model's, as that of transformers does and NumPy's does not."""
+    if not is_users(file) or file.startswith((*_OURS, *_NUMERICS)):
+        return False
+    return is_installed(file) or not file.startswith(_STANDARD_LIBRARY)
+
+
+def model_stack() -> Iterator[FrameType]:
+    """Yield the caller's frames, innermost first, as far as the call of the model."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != ENTRY:
+        yield frame
+        frame = frame.f_back
 
 
 def users_line(op: str = "") -> Location:
-    """The innermost line outside PyTorch, or else the line of the outermost `forward`."""
+    """Return the innermost line of the model's code that is running."""
+    return _innermost(op, ((frame, frame.f_lineno) for frame in model_stack()))
+
+
+def failing_line(error: BaseException) -> Location:
+    """Return the innermost line of the model's code that `error` passed."""
+    return _innermost("", reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _innermost(op: str, lines: Iterable[tuple[FrameType, int]]) -> Location:
+    """A model of stock layers has no code of its own, so there it is the outermost `forward`."""
     found = Location(op)
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != ENTRY:
-        if is_models(frame):
-            return Location(op, frame.f_code.co_filename, frame.f_lineno)
-        if frame.f_code.co_name == "forward" and not is_ours(frame):
-            found = Location(op, frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
+    for frame, line in lines:
+        file = frame.f_code.co_filename
+        if is_model_file(file) and file != "<string>":  # which is generated, as a dataclass's methods are
+            return Location(op, source_file(frame), line)
+        if frame.f_code.co_name == "forward" and not is_our_file(file):
+            found = Location(op, source_file(frame), line)
     return found

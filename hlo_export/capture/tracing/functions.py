@@ -10,14 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
-from hlo_export.capture.internals import HigherOrderOperator, below_autograd
-from hlo_export.capture.tracing import control_flow
 from hlo_export.capture.tracing.indexing import get_item, set_item
 from hlo_export.capture.tracing.literals import is_symbolic, tensor_from
 from hlo_export.capture.tracing.numbers import as_float
-from hlo_export.capture.tracing.tensors import Traced
 from lowering.aten import resizing, schemas
-from lowering.aten.internals import SYMBOLIC_NUMBERS, OpOverload
+from lowering.aten.internals import OpOverload
 from lowering.aten.refs import leaves_of, map_leaves
 from lowering.aten.registry import aten
 from lowering.ir import dtypes
@@ -26,30 +23,12 @@ if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
 
 # `substitute(tracer, *args, **kwargs)` may return NotImplemented, to let the function itself run.
-_SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
-
-
-class Functions(torch.overrides.TorchFunctionMode):
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer, kwargs = self._tracer, kwargs or {}
-        if isinstance(func, HigherOrderOperator):
-            return control_flow.call(tracer, self, func, args, kwargs)
-        # Autograd would take ops apart that have rules as they are, so it runs only where the model uses it.
-        traced = (x for x in leaves_of((args, kwargs)) if isinstance(x, Traced))
-        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in traced)
-        with below_autograd(not is_tracked):
-            result = _SUBSTITUTES[func](tracer, *args, **kwargs) if func in _SUBSTITUTES else NotImplemented
-            result = func(*args, **kwargs) if result is NotImplemented else result
-        return tracer.adopted_number(result) if type(result) in SYMBOLIC_NUMBERS else result
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 
 
 def _substitutes(*functions: Any) -> Callable[[Any], Any]:
     def register(substitute: Any) -> Any:
-        _SUBSTITUTES.update(dict.fromkeys(functions, substitute))
+        SUBSTITUTES.update(dict.fromkeys(functions, substitute))
         return substitute
 
     return register
@@ -87,7 +66,7 @@ _TAKE_SIZES: dict[Any, OpOverload] = {
     torch.fft.rfftfreq: aten.fft_rfftfreq.default,
     torch._pad_packed_sequence: aten._pad_packed_sequence.default,
 }
-_SUBSTITUTES.update({function: _straight_to(op) for function, op in _TAKE_SIZES.items()})
+SUBSTITUTES.update({function: _straight_to(op) for function, op in _TAKE_SIZES.items()})
 
 
 def _adaptive_max_pool(op: OpOverload, rank: int) -> Callable[..., Any]:
@@ -105,8 +84,8 @@ def _adaptive_max_pool(op: OpOverload, rank: int) -> Callable[..., Any]:
 for _rank in (1, 2, 3):
     _name = f"adaptive_max_pool{_rank}d"
     _pool = _adaptive_max_pool(getattr(aten, _name).default, _rank)
-    _SUBSTITUTES[getattr(F, _name)] = _pool
-    _SUBSTITUTES[getattr(F, f"{_name}_with_indices")] = functools.partial(_pool, return_indices=True)
+    SUBSTITUTES[getattr(F, _name)] = _pool
+    SUBSTITUTES[getattr(F, f"{_name}_with_indices")] = functools.partial(_pool, return_indices=True)
 
 
 @_substitutes(F.pad)
@@ -126,7 +105,7 @@ def _window(op: OpOverload, **defaults: Any) -> Callable[..., Any]:
     return call
 
 
-_SUBSTITUTES |= {
+SUBSTITUTES |= {
     torch.bartlett_window: _window(aten.bartlett_window.periodic, periodic=True),
     torch.blackman_window: _window(aten.blackman_window.periodic, periodic=True),
     torch.hann_window: _window(aten.hann_window.periodic, periodic=True),
@@ -143,7 +122,7 @@ def _as_method(name: str) -> Callable[..., Any]:
 
 
 for _name in "tolist numpy __array__ __repr__ __format__ __deepcopy__".split():
-    _SUBSTITUTES[getattr(torch.Tensor, _name)] = _as_method(_name)
+    SUBSTITUTES[getattr(torch.Tensor, _name)] = _as_method(_name)
 
 
 @_substitutes(torch.Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -183,7 +162,7 @@ def _resize(function: Callable[..., Any], tracer: Tracer, x: torch.Tensor, *args
 
 
 for _function in (torch.Tensor.resize_, torch.Tensor.resize_as_, torch.resize_as_):
-    _SUBSTITUTES[_function] = functools.partial(_resize, _function)
+    SUBSTITUTES[_function] = functools.partial(_resize, _function)
 
 
 def _with_callback(name: str) -> Callable[..., Any]:
@@ -207,7 +186,7 @@ def _with_callback(name: str) -> Callable[..., Any]:
 
 
 for _name in ("apply_", "map_", "map2_"):
-    _SUBSTITUTES[getattr(torch.Tensor, _name)] = _with_callback(_name)
+    SUBSTITUTES[getattr(torch.Tensor, _name)] = _with_callback(_name)
 
 
 @_substitutes(torch.Tensor.__dlpack__)

@@ -147,7 +147,7 @@ class History:
         numbers = leaves_of([(each.shape, each.arguments) for each in steps])
         for size in dict.fromkeys(x for x in numbers if isinstance(x, sympy.Expr)):
             self._b.static(size, "")
-        point = {**self._b.usual_point(), **(self._b.reach.point() or {})}
+        point = {**self._b.usual_point(), **(self._b.domain.point() or {})}
         return self._replayed(steps, point)[step]
 
     def _decide(
@@ -162,7 +162,7 @@ class History:
             whole = step.sources[0].shape
             if len(whole) == len(step.shape) and sorted(map(str, whole)) != sorted(map(str, step.shape)):
                 tests += [eq(a, b) for a, b in zip(whole, step.shape, strict=True) if a != b]
-        cases = self._b.reach.cases(tests)
+        cases = self._b.domain.cases(tests)
         outcomes: dict[bool, list[list[Condition]]] = {True: [], False: []}
         for case in cases.points:
             point = self._b.usual_point() | case

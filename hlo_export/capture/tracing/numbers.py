@@ -7,31 +7,36 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy
 import torch
 
-from hlo_export.capture.tracing import keys, reals
-from hlo_export.capture.tracing.frames import is_models
+from hlo_export.capture.tracing import reals
+from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.reals import formula
+from hlo_export.capture.tracing.watcher import paused
+from lowering.aten.fx.locations import is_ours, is_users
 from lowering.aten.internals import SYMBOLIC_NUMBERS, expression_of
+from lowering.aten.numbers.operations import compute_on_arrays
+from lowering.aten.numbers.proxies import KINDS
 from lowering.aten.numbers.symbols import COMPARISONS, NotASize
+from lowering.ir import Tensor
 from shape_inference import (
     Condition,
     Size,
     all_of,
     any_of,
-    eq,
+    evaluate,
     floordiv,
-    format_condition,
     format_size,
     le,
     maximum,
     minimum,
     mod,
+    names_in,
     ne,
     negate,
 )
@@ -54,7 +59,7 @@ _ON_FLOATS |= {"floordiv": "FloorDiv", "max": "Max", "min": "Min"}
 _UFUNCS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow"}
 _UFUNCS |= {"floor_divide": "floordiv", "remainder": "mod", "maximum": "max", "minimum": "min", "equal": "eq"}
 _UFUNCS |= {"not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
-_TAKE_TESTS = frozenset({"_check", "_check_with", "_check_value", "_check_index", "cond"})
+_KEY_HASH = hash("a key that is equal to no plain one")
 FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh")
 
 
@@ -63,18 +68,21 @@ class Number:
 
     kind: type
     tracer: Tracer
+    key_order = 0  # when it became a key of a dict or a set, if it is one; see `keys.py`
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.kind if is_models(sys._getframe(1)) else type(self)
+        """For `isinstance` in code without hooks, such as Python's library. PyTorch sees the true one."""
+        frame = sys._getframe(1)
+        return self.kind if is_users(frame.f_code.co_filename) and not is_ours(frame) else type(self)
 
     def plain(self) -> Any:
-        """Its value, which is a path of its own for each that it can have."""
+        """Return its value, which is a path of its own for each that it can have."""
         raise NotImplementedError
 
     def _read(self, kind: type) -> Any:
-        """For `int(self)` and the like, which must give a plain number unless the caller is rewired."""
-        self.tracer.rewiring.learn(sys._getframe(2))
+        """For `int(self)` and the like, which must give a plain number unless the caller has hooks."""
+        self.tracer.want_hooks(sys._getframe(2))
         return kind(self.plain())
 
     def __int__(self) -> int:
@@ -83,18 +91,59 @@ class Number:
     def __float__(self) -> float:
         return self._read(float)
 
+    def as_key(self) -> Any:
+        """Return a copy for a container in which it is known to equal no plain key."""
+        key: Any = object.__new__(type(self))
+        vars(key).update(vars(self), key_order=self.tracer.tick())
+        return key
+
+    def __hash__(self) -> int:
+        return _KEY_HASH if self.key_order else hash(self.plain())
+
+    def has_attribute(self, name: str) -> bool:
+        return hasattr(self.kind, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not self.has_attribute(name):
+            raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
+        return self if name == "real" else getattr(self.plain(), name)
+
+    def __copy__(self) -> Any:
+        return self
+
     def __deepcopy__(self, memo: Any) -> Any:
         return self
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.kind, (self.plain(),)
+
+    def text(self, template: str = "") -> str:
+        """Return a token for its text. `template` is a format's spec, or a conversion such as `%.2f`."""
+
+        def resolve() -> str:
+            return (
+                template % self.plain()
+                if template.startswith("%") and template[1:]
+                else format(self.plain(), template)
+            )
+
+        return self.tracer.texts.for_value(self, resolve)
+
     def __format__(self, spec: str) -> str:
+        return self.text(spec)
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def __str__(self) -> str:
         return repr(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method == "__call__" and not options and all(_is_number(x) for x in inputs):
+        if method == "__call__" and not options and all(is_number(x) for x in inputs):
             if ufunc.__name__ in _UFUNCS:
-                return combine(_UFUNCS[ufunc.__name__], *inputs)
+                return combine(_UFUNCS[ufunc.__name__], *inputs, in_numpy=True)
             if ufunc.__name__ in FUNCTIONS:
-                return as_float(self).apply(ufunc.__name__)
+                return as_float(self).apply(ufunc.__name__, _numpy_type(self) or np.float64)
             if rounding := {"ceil": math.ceil, "floor": math.floor, "rint": round}.get(ufunc.__name__):
                 return as_float(rounding(self))  # type: ignore[operator]
         if method == "reduce" and not options.get("out"):
@@ -102,8 +151,15 @@ class Number:
         return getattr(ufunc, method)(*map(plain, inputs), **options)
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, (int, float, np.integer, np.floating, *SYMBOLIC_NUMBERS))
+
+
+def kind_of(value: Any) -> type:
+    """Return the type that `value` has in eager."""
+    if isinstance(value, Number):
+        return value.kind
+    return KINDS.get(type(value), type(value))
 
 
 def plain(value: Any) -> Any:
@@ -115,30 +171,50 @@ def as_float(value: Any) -> Any:
         return float(value.plain())
     if isinstance(value, Int):
         return Float(value.tracer, formula("ToFloat", expression_of(value)))
-    return value if isinstance(value, Float) else torch.sym_float(value)
+    if isinstance(value, Float):
+        return Float(value.tracer, value.formula) if value.numpy_type else value
+    return torch.sym_float(value)
 
 
-def combine(name: str, left: Any, right: Any) -> Any:
+def combine(name: str, left: Any, right: Any, *, in_numpy: bool = False) -> Any:
     """The operator of that name, or "max" or "min", on two numbers of which at least one is a `Number`."""
-    if not (_is_number(left) and _is_number(right)):
+    if not (is_number(left) and is_number(right)):
         return NotImplemented
+    with paused():
+        return _combined(name, left, right, _numpy_type(left, right) or (np.float64 if in_numpy else None))
+
+
+def _numpy_type(*operands: Any) -> type | None:
+    """Return the float type that NumPy's scalars among these give to a result, or None if there are none."""
+    types = [type(x) if isinstance(x, np.generic) else getattr(x, "numpy_type", None) for x in operands]
+    types = [each for each in types if each is not None]
+    if not types:
+        return None
+    return np.float32 if np.result_type(*types) == np.float32 else np.float64
+
+
+def _combined(name: str, left: Any, right: Any, numpy_type: type | None) -> Any:
     tracer = (left if isinstance(left, Number) else right).tracer
     left, right = (_operand(tracer, x) for x in (left, right))
     if name == "mul" and Extreme in (type(left), type(right)):
         extreme, factor = (left, right) if type(left) is Extreme else (right, left)
         if extreme.keeps_order(factor):
-            return Extreme(extreme.name, [combine(name, factor, each) for each in extreme.options])
+            return Extreme(extreme.name, [factor * each for each in extreme.options])
     has_ours = any(isinstance(x, Number) for x in (left, right))
     if not has_ours or torch.SymInt in (type(left), type(right)):
         left, right = (torch.SymInt(x.node) if isinstance(x, Int) else x for x in (left, right))
         function = getattr(torch, f"sym_{name}") if name in ("max", "min") else getattr(operator, name)
         return function(left, right)
     if name in ("floordiv", "mod", "truediv") and isinstance(right, Int):
-        tracer.b.require(ne(right.size, 0), "Python divides by zero")
+        tracer.b.require_in_python(ne(right.size, 0), ZeroDivisionError("Python divides by zero"))
     if name == "truediv" or isinstance(left, float | Float) or isinstance(right, float | Float):
         if name in ("and_", "or_", "xor", "lshift", "rshift"):
             return NotImplemented
-        return _on_floats(tracer, name, *(_formula_of(x) for x in (left, right)))
+        # Python compares and divides its ints exactly, where other operators make floats of them first.
+        divides_ints = name == "truediv" and kind_of(left) is kind_of(right) is int
+        keeps_ints = numpy_type is None and (name in _RELATIONS or divides_ints)
+        formulas = (reals.in_precision(_formula_of(x, keeps_ints), numpy_type) for x in (left, right))
+        return _on_floats(tracer, name, numpy_type, *formulas)
     sizes = [x.size if isinstance(x, Int) else x for x in (left, right)]
     if name in _RELATIONS:
         return tracer.truth(COMPARISONS[_RELATIONS[name].rel_op](*sizes))
@@ -157,11 +233,13 @@ def _operand(tracer: Tracer, value: Any) -> Any:
     return tracer.adopted_number(value) if isinstance(value, SYMBOLIC_NUMBERS) else value
 
 
-def _formula_of(value: Any) -> sympy.Basic:
+def _formula_of(value: Any, keeps_ints: bool = False) -> sympy.Basic:
+    if keeps_ints and (isinstance(value, Int) or (isinstance(value, int) and abs(value) < 2**63)):
+        return expression_of(value)
     return as_float(value).formula if isinstance(value, Number) else sympy.Float(float(value))
 
 
-def _on_floats(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
+def _on_floats(tracer: Tracer, name: str, numpy_type: type | None, left: Any, right: Any) -> Any:
     if name in _RELATIONS:
         is_finite = all(math.isfinite(side) for side in (left, right) if side.is_number)
         if not is_finite and not reals.reads_values(tracer.symbols, left + right):
@@ -173,7 +251,16 @@ def _on_floats(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
             return tracer.number(reals.compared(tracer.b, tracer.symbols, test))
     if name == "sub":
         name, right = "add", -right if right.is_number else formula("Mul", sympy.Float(-1), right)
-    return Float(tracer, formula(_ON_FLOATS[name], left, right))
+    return _result(tracer, formula(_ON_FLOATS[name], left, right), numpy_type)
+
+
+def _result(tracer: Tracer, expression: sympy.Basic, numpy_type: type | None) -> Float:
+    """Return the float that an operation gives. Python raises errors where NumPy gives infinity or NaN."""
+    if numpy_type is None:
+        with paused():
+            for fails, error in reals.failures(tracer.b, tracer.symbols, expression):
+                tracer.b.require_in_python(~fails if isinstance(fails, Tensor) else negate(fails), error)
+    return Float(tracer, reals.in_precision(expression, numpy_type), numpy_type)
 
 
 def _on_bits(name: str, left: Any, right: Any) -> Any:
@@ -218,14 +305,22 @@ class _Arithmetic(Number):
 
 
 def _comparison(name: str) -> Callable[[Number, Any], Any]:
-    """The model gets a plain bool, which goes wherever one can, unless it may hand the test to PyTorch."""
+    """A test on the Dims is decided at once, and gives the model a plain bool, which goes wherever one can.
+
+    One on values is put off until it is used, since `torch._check` takes a bound from it.
+    """
 
     def compare(x: Number, y: Any) -> Any:
-        result, frame = combine(name, x, y), sys._getframe(1)
-        if not isinstance(result, torch.SymBool) or not is_models(frame) or x.tracer.b.in_region:
+        result = combine(name, x, y)
+        if not isinstance(result, torch.SymBool):
             return result
-        x.tracer.rewiring.learn(frame, only=(max, min))
-        return result if _TAKE_TESTS.intersection(frame.f_code.co_names) else bool(result)
+        b = x.tracer.b
+        is_on_dims = isinstance(result, Bool) and b.sizes.holds_for_example(result.condition) is not None
+        file = sys._getframe(1).f_code.co_filename
+        if is_on_dims and is_model_file(file) and not (b.in_region or b.exploration.example_only):
+            return bool(result)
+        x.tracer.has_deferred |= is_users(file)
+        return result
 
     return compare
 
@@ -259,13 +354,6 @@ class Int(_Arithmetic, torch.SymInt):  # type: ignore[misc]
     def __index__(self) -> int:
         return self._read(int)
 
-    def __hash__(self) -> int:
-        """As a key, it is each number that it may find, or else a key that no plain number equals."""
-        frame = sys._getframe(1)
-        candidates = keys.candidates(frame) if is_models(frame) else ()
-        found = (key for key in candidates if self.tracer.b.decide(eq(self.size, key)))
-        return hash(next(found, self.tracer))
-
     def __invert__(self) -> Any:
         return combine("sub", -1, self)
 
@@ -281,14 +369,18 @@ class Int(_Arithmetic, torch.SymInt):  # type: ignore[misc]
         return count
 
     def __repr__(self) -> str:
-        return format_size(self.size)
+        return self.tracer.texts.for_size(self, format_size(self.size))
+
+    def text(self, template: str = "") -> str:
+        return repr(self) if template in ("", "%d", "%i", "d") else super().text(template)
 
 
 class Float(_Arithmetic, torch.SymFloat):  # type: ignore[misc]
     kind = float
+    numpy_type: type | None = None  # if it is one of NumPy's scalars
 
-    def __init__(self, tracer: Tracer, formula: sympy.Basic) -> None:
-        self.tracer, self.formula = tracer, formula
+    def __init__(self, tracer: Tracer, formula: sympy.Basic, numpy_type: type | None = None) -> None:
+        self.tracer, self.formula, self.numpy_type = tracer, formula, numpy_type
 
     @functools.cached_property
     def node(self) -> Any:  # type: ignore[override]
@@ -305,8 +397,11 @@ class Float(_Arithmetic, torch.SymFloat):  # type: ignore[misc]
             )
         return float(self.tracer.symbols.number(self.formula, self.tracer.b))
 
-    def apply(self, function: str) -> Float:
-        return Float(self.tracer, formula(f"OpaqueUnaryFn_{function}", self.formula))
+    def apply(self, function: str, numpy_type: type | None = None) -> Float:
+        return _result(self.tracer, formula(f"OpaqueUnaryFn_{function}", self.formula), numpy_type)
+
+    def __abs__(self) -> Float:
+        return Float(self.tracer, formula("Abs", self.formula), self.numpy_type)
 
     def _rounded(self, how: str) -> Any:
         tracer = self.tracer
@@ -322,16 +417,26 @@ class Float(_Arithmetic, torch.SymFloat):  # type: ignore[misc]
         return self._rounded("TruncToInt")
 
     def __round__(self, digits: int | None = None) -> Any:
-        return self._rounded("RoundToInt") if digits is None else round(self.plain(), digits)
+        if digits is None:
+            return self._rounded("RoundToInt")
+        if self.numpy_type:
+            return round(self.numpy_type(self.plain()), digits)
+        return Float(
+            self.tracer, formula("RoundDecimal", self.formula, sympy.Integer(operator.index(digits)))
+        )
 
     def is_integer(self) -> Any:
+        if self.reads_values:  # it may be infinite, and then has no floor
+            return combine("eq", combine("mod", self, 1), 0)
         return combine("eq", self, math.floor(self))
 
-    def __hash__(self) -> int:
-        return hash(self.tracer)
-
-    def __repr__(self) -> str:
-        return "<a float that depends on sizes>"
+    def at(self, point: Mapping[str, int]) -> float | None:
+        """Return its value at these sizes, or None if they do not decide it."""
+        sizes = {name: self.tracer.symbols.known[name] for name in self.formula.free_symbols}
+        if not names_in(*sizes.values()) <= point.keys():
+            return None
+        leaves = {name: np.asarray(evaluate(size, point)) for name, size in sizes.items()}
+        return float(compute_on_arrays(self.formula, leaves))
 
 
 class Extreme(Float):
@@ -378,9 +483,6 @@ class Bool(Number, torch.SymBool):  # type: ignore[misc]
     def __index__(self) -> int:
         return int(self.plain())
 
-    def __hash__(self) -> int:
-        return hash(self.plain())
-
     def __sym_not__(self) -> Any:
         return self.tracer.truth(negate(self.condition))
 
@@ -396,8 +498,24 @@ class Bool(Number, torch.SymBool):  # type: ignore[misc]
 
     __rand__, __ror__ = __and__, __or__
 
-    def __repr__(self) -> str:
-        return format_condition(self.condition)
+
+class Flag(Number, torch.SymBool):  # type: ignore[misc]
+    """A bool from a tensor's value. Arithmetic on it stays in the graph."""
+
+    kind = bool
+
+    def __init__(self, tracer: Tracer, node: Any) -> None:
+        self.tracer, self.node = tracer, node
+
+    def plain(self) -> bool:
+        with paused():
+            return torch.SymBool.__bool__(self)
+
+    def __bool__(self) -> bool:
+        return self.plain()
+
+    def __index__(self) -> int:
+        return int(self.plain())
 
 
 def _on_outcome(name: str, swapped: bool) -> Callable[[Bool, Any], Any]:

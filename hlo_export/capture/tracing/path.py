@@ -4,17 +4,21 @@ The graph is built for all sizes, and never simplified by the tests that the pat
 of two paths differ only where the model's ops do.
 """
 
-import contextlib
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+import copy
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from hlo_export.capture.tracing.frames import users_line
-from hlo_export.capture.tracing.signals import Refusal, TooManyPaths
-from hlo_export.errors import CaptureError, Unsupported
+from hlo_export.capture.tracing.guards import LOOP_ADVICE, MOST_PATHS, Constraint, Exploration, Guard
+from hlo_export.capture.tracing.handlers import InvalidArguments, Probe
+from hlo_export.capture.tracing.signals import Refusal, Retrace, TooManyPaths, running
+from hlo_export.capture.tracing.watcher import paused
+from hlo_export.errors import CaptureError, ExportError
 from lowering.aten.context import Context
 from lowering.aten.rules.indexing.items import assume
-from lowering.ir import Graph, Location, Op, Tensor, Trait, ops, splat_value
+from lowering.ir import Graph, Op, Tensor, Trait, ops, splat_value
 from lowering.ir.builder import Type
 from lowering.passes.branches.alignment import region_outline
 from lowering.passes.branches.guarded import Guarded
@@ -38,151 +42,124 @@ from shape_inference.conditions import condition_names, conjuncts, holds
 from shape_inference.regions import Region
 from shape_inference.solving import linear_form
 
-MOST_PATHS = 256  # through the model, or through one call of a submodule whose paths are joined
-_MOST_VISITS = 8 * MOST_PATHS
-LOOP_ADVICE = "work on the whole axis at once, use torch.while_loop, or narrow the Dim's range"
+T = TypeVar("T")
 
 
-class Impossible(Unsupported):
-    """An op's arguments do not fit together, at any size that takes this path."""
-
-
-@dataclass(frozen=True)
-class Turn:
-    """A test that can go either way."""
-
-    test: Condition
-    taken: bool
-    location: Location
-    ops: int  # how many the graph had by then
-    context: Sequence[Condition]  # what was known by then
-    is_on_values: bool
-
-    @property
-    def outcome(self) -> Condition:
-        return self.test if self.taken else negate(self.test)
-
-    def flipped(self) -> "Turn":
-        return replace(self, taken=not self.taken)
-
-
-@dataclass(frozen=True)
-class Need:
-    """A condition that the sizes must meet."""
-
-    condition: Condition
-    location: Location
-    reason: str = ""
-    is_ours: bool = False  # whether the model itself may well run without it
-
-    @property
-    def origin(self) -> str:
-        return str(self.location) if self.location.file else ""
+def copy_fields(record: T) -> T:
+    """Return a dataclass whose lists, sets and dicts can grow without changing those of `record`."""
+    values = {name: copy.copy(x) for name, x in vars(record).items() if isinstance(x, list | set | dict)}
+    return dataclasses.replace(record, **values)  # type: ignore[type-var]
 
 
 @dataclass
-class Plan:
-    """What the paths of one model have in common."""
+class Progress:
+    """All that a path learns as it goes, beside its graph. A field here is undone by `Path.restore`."""
 
-    dims: Collection[DimRange]
-    unnamed: Collection[str]
-    frozen: str = ""  # why tests on the Dims are not followed, and keep the example's side
-    verdicts: dict[Hashable, Any] = field(default_factory=dict)  # which the same turns lead to again
-    well_formed: set[Condition] = field(default_factory=set)
-    joins_submodules: bool = False
-    unjoinable: set[int] = field(default_factory=set)  # the ids of submodules
-    turns: list[Turn] = field(default_factory=list)  # all that were taken
-    visits: dict[Hashable, tuple[Sequence[Turn], bool]] = field(default_factory=dict)  # see `visit`
-
-    def visit(self, turns: Sequence[Turn], changes_model: bool) -> None:
-        """Note a path that got to the end of the model or a submodule, and whether it assigned to either."""
-        key = tuple((turn.outcome, turn.location) for turn in turns)
-        self.visits[key] = list(turns), changes_model or self.visits.get(key, ((), False))[1]
-        if len(self.visits) > _MOST_VISITS:
-            raise TooManyPaths
-
-    def start_again(self) -> None:
-        self.turns, self.visits = [], {}
+    domain: Region  # the sizes that take the path this far
+    prefix: Sequence[Guard] = ()  # the guards that it must start with
+    guards: list[Guard] = field(default_factory=list)
+    outer_guards: Sequence[Guard] = ()  # of the callers, inside a submodule whose paths are joined
+    constraints: list[Constraint] = field(default_factory=list)
+    has_example: bool = True  # whether the example's sizes can take it
+    log: list[Any] = field(default_factory=list)  # see `call_log`
+    when: dict[Op, Condition] = field(default_factory=dict)  # this and the next two come from `adopt`
+    checked: list[Constraint] = field(default_factory=list)
+    is_merged: bool = False
+    with_regions: dict[Hashable, tuple[Tensor, ...]] = field(default_factory=dict)
+    forbidden_names: int = 0
 
 
 class Path(Context):
-    def __init__(self, plan: Plan, script: Sequence[Turn] = (), guide: Sequence[Turn] = ()) -> None:
-        """The path starts with the turns of `script`. It keeps to the outcomes of those in `guide`."""
-        super().__init__(SizeEnv(plan.dims))
-        self.plan, self._script = plan, script
-        self.turns: list[Turn] = []
-        self.needs: list[Need] = []
-        self.reach = Region(self.sizes, [turn.outcome for turn in guide if not turn.is_on_values])
-        # Whether the example's sizes can take this path.
-        self.has_example = all(map(self.sizes.holds_for_example, self.reach.conditions))
-        self.when: dict[Op, Condition] = {}  # this and the next two come from `adopt`
-        self.checked: list[Need] = []
-        self.is_merged = False
-        self.guide = guide
-        self._guide = {turn.location: turn.taken for turn in guide if turn.is_on_values}
-        self._outer_turns: Sequence[Turn] = ()  # of the callers, during a detour
-        self._is_rehearsal = False
-        self._with_regions: dict[Hashable, tuple[Tensor, ...]] = {}
+    def __init__(self, exploration: Exploration, prefix: Sequence[Guard] = ()) -> None:
+        super().__init__(SizeEnv(exploration.dims))
+        self.exploration = exploration
+        self.progress = Progress(Region(self.sizes), prefix)
+        self.probe: Probe | None = None
+
+    @property
+    def domain(self) -> Region:
+        return self.progress.domain
+
+    @property
+    def has_example(self) -> bool:
+        return self.progress.has_example
+
+    @property
+    def all_guards(self) -> list[Guard]:
+        return [*self.progress.outer_guards, *self.progress.guards]
+
+    def checkpoint(self) -> Any:
+        """Return what `restore` needs to take back all that is done from now on."""
+        return super().checkpoint(), copy_fields(self.progress)
+
+    def restore(self, checkpoint: Any) -> None:
+        graph, progress = checkpoint
+        super().restore(graph)
+        self.progress = copy_fields(progress)
 
     # Tests
 
     def decide(self, condition: Condition) -> bool:
         if not condition_names(condition):
             return holds(condition, {})
-        taken, kind = self._verdict(condition)
-        if kind == "proved":
-            return taken
-        if kind == "open" and not self._is_rehearsal:
-            if self.plan.frozen and not self._depends_on_values(condition):
-                self.limit(condition if taken else negate(condition), self.plan.frozen)
+        with paused():
+            taken, is_proved = self._verdict(condition)
+            if is_proved:
                 return taken
-            taken = self._turn(condition, taken)
-        outcome = condition if taken else negate(condition)
-        self.has_example &= self.sizes.holds_for_example(outcome) is not False
-        self.reach = self.reach.given(outcome)
-        return taken
+            if self.exploration.example_only and not self._depends_on_values(condition):
+                self.limit(condition if taken else negate(condition), self.exploration.example_only)
+                return taken
+            guard = self._guard(condition, taken)
+            self.progress.has_example &= self.sizes.holds_for_example(guard.outcome) is not False
+            self.progress.domain = self.domain.given(guard.outcome)
+        return guard.taken
 
-    def _verdict(self, condition: Condition) -> tuple[bool, str]:
-        """The side to take first, and whether the test is "proved" or may go either way, "open"."""
-        known = (*self.reach.conditions, *(each.condition for each in self.sizes.requirements))
-        key = condition, known, *self.sizes.dims.values()
-        if key not in self.plan.verdicts:
-            self.plan.verdicts[key] = self._examine(condition)
-        return self.plan.verdicts[key]
+    def _known(self) -> list[Condition]:
+        return [*self.domain.conditions, *self.sizes.constraints]
 
-    def _examine(self, condition: Condition) -> tuple[bool, str]:
+    def _verdict(self, condition: Condition) -> tuple[bool, bool]:
+        """Return the side to take first, and whether it is proved to be the only one."""
+        key = condition, tuple(self._known()), *self.sizes.dims.values()
+        if key not in self.exploration.verdicts:
+            self.exploration.verdicts[key] = self._examine(condition)
+        return self.exploration.verdicts[key]
+
+    def _examine(self, condition: Condition) -> tuple[bool, bool]:
         for taken, claim in ((True, condition), (False, negate(condition))):
-            if self.reach.proves(claim):
-                return taken, "proved"
-        if self.has_example or self.guide or self._depends_on_values(condition):
-            return holds(condition, self.usual_point()), "open"
+            if self.domain.proves(claim):
+                return taken, True
+        if self.has_example or self._depends_on_values(condition):
+            return holds(condition, self.usual_point()), False
         origin = dict.fromkeys(condition_names(condition), 0)
-        points = [self.reach.nearest_point(origin, claim) for claim in (condition, negate(condition))]
+        points = [self.domain.nearest_point(origin, claim) for claim in (condition, negate(condition))]
         if points[0] is None or points[1] is None:
-            return points[0] is not None, "open"
-        return sum(points[0].values()) < sum(points[1].values()), "open"  # so that a loop ends
+            return points[0] is not None, False
+        return sum(points[0].values()) < sum(points[1].values()), False  # so that a loop ends
 
     def usual_point(self) -> dict[str, int]:
-        """The example's sizes, with several elements for each count."""
+        """Return the example's sizes, with several elements for each count."""
         return {name: dim.nearest(3) for name, dim in self.sizes.dims.items()} | self.sizes.examples
 
-    def _turn(self, test: Condition, taken: bool) -> bool:
-        if len(self.turns) < len(self._script):
-            earlier = self._script[len(self.turns)]
+    def smallest_point(self) -> dict[str, int]:
+        return self.domain.smallest_point() or self.usual_point()
+
+    def _guard(self, test: Condition, taken: bool) -> Guard:
+        self.end_probe()
+        progress = self.progress
+        if len(progress.guards) < len(progress.prefix):
+            earlier = progress.prefix[len(progress.guards)]
             if (earlier.test, earlier.ops) != (test, len(self.main.ops)):
-                lines = ["the model does not run the same way twice", *users_line().excerpt()]
-                fix = "fix: draw random numbers with torch, and keep state in the model's tensors"
-                raise Refusal(CaptureError("\n  ".join([*lines, fix])))
+                fix = "draw random numbers with torch, and keep state in the model's attributes"
+                raise self.refusal("the model does not run the same way twice", fix)
             taken = earlier.taken
-        elif self._depends_on_values(test):
-            taken = self._guide.get(users_line(), taken)
-        context = [*self.reach.conditions, *(each.condition for each in self.sizes.requirements)]
-        turn = Turn(test, taken, users_line(), len(self.main.ops), context, self._depends_on_values(test))
-        self.turns.append(turn)
-        self.plan.turns.append(turn)
-        if len(self.turns) >= MOST_PATHS:
+        on_values = self._depends_on_values(test)
+        guard = Guard(test, taken, users_line(), len(self.main.ops), self._known(), on_values)
+        progress.guards.append(guard)
+        progress.log.append(guard.outcome)
+        self.exploration.guards.append(guard)
+        if len(progress.guards) >= MOST_PATHS:
             raise TooManyPaths
-        return taken
+        return guard
 
     def branch(self, test: Condition | Tensor) -> bool:
         if not isinstance(test, Tensor):
@@ -197,22 +174,14 @@ class Path(Context):
 
     def static(self, size: Size, what: str) -> int:
         """Each value of `size` is a path, if they are few."""
-        if isinstance(size := self.sizes.simplify(size), int):
-            return size
-        values = self.reach.values(size, MOST_PATHS)
-        if not values:
-            reason = f"Python needs {format_size(size)} as a plain number"
-            reason += f", and it may have over {MOST_PATHS} values"
-            if self.sizes.depends_on_values(names_in(size)):
-                raise self.refusal(
-                    reason, f"bound it with torch._check, or {LOOP_ADVICE.partition(', or')[0]}"
-                )
-            point = None if self.has_example else self.reach.smallest_point()
-            value = evaluate(size, point or self.sizes.examples)
-            self.limit(eq(size, value), f"{reason}; {LOOP_ADVICE}")
-            return value
-        if self.plan.frozen and (example := self.sizes.example(size)) is not None:
-            values = [example]
+        with paused():
+            if isinstance(size := self.sizes.simplify(size), int):
+                return size
+            values = self.domain.values(size, MOST_PATHS)
+            if not values:
+                return self._fixed(size)
+        if self.exploration.example_only and (value := self.sizes.example(size)) is not None:
+            values = [value]
         while len(values) > 1:
             half = len(values) // 2
             values = values[:half] if self.decide(le(size, values[half - 1])) else values[half:]
@@ -220,105 +189,177 @@ class Path(Context):
 
     pin = static
 
+    def _fixed(self, size: Size) -> int:
+        """Serve only one value of a size that has too many for a path each."""
+        too_many = f"as a plain number, and it may have over {MOST_PATHS} values"
+        if self.sizes.depends_on_values(names_in(size)):
+            fix = "bound it with torch._check, or compute on tensors there"
+            raise self.refusal(f"Python needs a number that is known only at run time {too_many}", fix)
+        value = evaluate(size, self.usual_point() if self.has_example else self.smallest_point())
+        self.limit(eq(size, value), f"Python needs {format_size(size)} {too_many}; {LOOP_ADVICE}")
+        return value
+
     def settled(self, size: Size) -> Size:
-        """`size`, as a number if this path's tests leave it only one value."""
-        if isinstance(size, int) or not self.taken:
+        """Return `size` as a number, if this path's guards leave it only one value."""
+        if isinstance(size, int) or not self.all_guards:
             return size
-        values = self.reach.values(size, most=1)
+        values = self.domain.values(size, most=1)
         return values[0] if values else size
+
+    # Refusing
 
     def refusal(self, reason: str, fix: str) -> Refusal:
         return Refusal(CaptureError("\n  ".join([reason, *users_line().excerpt(), f"fix: {fix}"])))
 
-    @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Run code only for its values: it opens no path, and asks nothing of the sizes."""
-        count, needs, reach, has_example = len(self.main.ops), len(self.needs), self.reach, self.has_example
-        draws, self.draws, self._is_rehearsal = self.draws, 0, True
-        try:
-            yield
-        finally:
-            self.main.ops[count:] = [op for op in self.main.ops[count:] if op.results]
-            del self.needs[needs:]
-            self.reach, self.has_example, self.draws, self._is_rehearsal = reach, has_example, draws, False
+    def forbidden_name(self, error: ExportError) -> str:
+        """Return a name for a constant that stands for an unknown value. A graph that needs it is `error`."""
+        self.progress.forbidden_names += 1
+        name = f"unknown {self.progress.forbidden_names} of {users_line()}"
+        self.exploration.forbidden[name] = error
+        return name
 
     # Paths that are joined before the end
 
-    @property
-    def taken(self) -> list[Turn]:
-        return [*self._outer_turns, *self.turns]
+    def start_submodule(self, prefix: Sequence[Guard]) -> None:
+        """Record guards and calls apart from the caller's. If there are guards, the caller must `restore`."""
+        progress = self.progress
+        progress.outer_guards = self.all_guards
+        progress.prefix = prefix
+        progress.guards = []
+        progress.log = []
 
-    @contextlib.contextmanager
-    def detour(self, script: Sequence[Turn]) -> Iterator[list[Turn]]:
-        """Keep the turns apart from this path's own. Whoever finds any must undo all that was done since."""
-        before = self.turns, self._script, self._outer_turns, self.is_tentative
-        self._outer_turns, self.turns, self._script, self.is_tentative = self.taken, [], script, True
-        try:
-            yield self.turns
-        finally:
-            self.turns, self._script, self._outer_turns, self.is_tentative = before
+    def leave_submodule(self, caller: Progress) -> None:
+        """Go on with the caller's records, after a submodule that had no guards."""
+        progress = self.progress
+        progress.outer_guards = caller.outer_guards
+        progress.prefix = caller.prefix
+        progress.guards = list(caller.guards)
+        progress.log = [*caller.log, *progress.log]
 
-    def adopt(self, merged: Guarded, needs: Sequence[Need], checked: Sequence[Need]) -> None:
+    def adopt(
+        self, merged: Guarded, constraints: Sequence[Constraint], checked: Sequence[Constraint]
+    ) -> None:
         """Go on from a graph that starts with this one."""
-        self.main.ops[:], self.is_merged = merged.graph.ops, True
-        self.when.update(merged.when)
-        self.checked += checked
+        self.main.ops[:] = merged.graph.ops
+        self.progress.is_merged = True
+        self.progress.when.update(merged.when)
+        self.progress.checked += checked
         for dim in merged.dims.values():
             if dim.name not in self.sizes.dims:
                 self.sizes.declare(dim)
-        self.reach = self.reach.given()
-        for need in needs:
-            self._need(need)
+        self.progress.domain = self.domain.given()
+        for constraint in constraints:
+            self._constrain(constraint)
 
-    # What the sizes must be
+    # Ops that fail at some sizes or values
+
+    def may_be_caught(self) -> bool:
+        """Whether the model would catch an error here. Where that is not known yet, this raises a `Probe`."""
+        self.end_probe()
+        if running.tracer is None or self.in_region:
+            return False
+        sites = self.exploration.handlers.open_sites()
+        if (is_caught := self.exploration.handlers.catch(sites)) is None:
+            self.probe = Probe(sites)
+            raise self.probe
+        return is_caught
+
+    def end_probe(self, came_out: bool = False) -> None:
+        """If a probe was raised, note what became of it, and trace again."""
+        if self.probe is not None:
+            self.exploration.handlers.note(self.probe, came_out)
+            raise Retrace
+
+    def _failure(self, message: str, may_be_caught: bool) -> InvalidArguments:
+        error = InvalidArguments(message)
+        error.may_be_caught = may_be_caught
+        return error
 
     def require(self, condition: Condition, message: str = "") -> None:
         if len(parts := conjuncts([condition])) > 1 and not self._depends_on_values(condition):
             for part in parts:
                 self.require(part, message)
             return
-        if self.sizes.is_evident(condition) or self._verdict(condition) == (True, "proved"):
+        if self.sizes.is_evident(condition):
             return
-        message = message or f"the sizes must satisfy {format_condition(condition)}"
-        taken, kind = self._verdict(condition)
-        fails_here = self.has_example and self.sizes.holds_for_example(condition) is False
-        if fails_here or (kind != "open" and not taken):
-            raise Impossible(message)
-        if not self._depends_on_values(condition):
-            self._need(Need(condition, users_line(), message))
+        taken, is_proved = self._verdict(condition)
+        if taken and is_proved:
             return
-        self.check(self.truth(condition), message)
+        message = message or self._described(condition)
+        if self.may_be_caught():
+            if not self.decide(condition):
+                raise self._failure(message, may_be_caught=True)
+        elif is_proved or (self.has_example and self.sizes.holds_for_example(condition) is False):
+            raise self._failure(message, may_be_caught=False)
+        elif self._depends_on_values(condition):
+            self._check_at_run_time(condition, message)
+        else:
+            self._constrain(Constraint(condition, users_line(), message))
+
+    def require_in_python(self, test: Condition | Tensor, error: Exception) -> None:
+        """As `require` or `check`, where Python itself raises `error` otherwise."""
+        try:
+            if isinstance(test, Tensor):
+                self.check(test, str(error))
+            else:
+                self.require(test, str(error))
+        except InvalidArguments as failure:
+            if not failure.may_be_caught:
+                raise
+            raise error from None
+
+    def _described(self, condition: Condition) -> str:
+        if self._depends_on_values(condition):
+            return "a number that depends on the inputs' values is out of range"
+        return f"the sizes must satisfy {format_condition(condition)}"
+
+    def check(self, ok: Tensor, message: str, kind: str = "value") -> None:
+        known = splat_value(ok)
+        if (known is None or not known) and self.may_be_caught():
+            if not self.branch(self.reduce(ok, "and", range(ok.rank))):
+                raise self._failure(message, may_be_caught=True)
+        else:
+            super().check(ok, message, kind)
+
+    def _check_at_run_time(self, condition: Condition, message: str) -> None:
+        super().check(self.truth(condition), message)
         if not self.in_region:
-            self.reach = self.reach.given(condition)
+            self.progress.domain = self.domain.given(condition)
 
     def limit(self, condition: Condition, reason: str) -> None:
         """Serve only the sizes at which `condition` holds, although the model may run at others."""
+        if self.domain.proves(condition):
+            return
         if self._depends_on_values(condition):
-            self.require(condition, reason)
-        elif not self.reach.proves(condition):
-            self._need(Need(condition, users_line(), reason, is_ours=True))
+            self._check_at_run_time(condition, reason)
+        else:
+            self._constrain(Constraint(condition, users_line(), reason, is_ours=True))
 
-    def _need(self, need: Need) -> None:
-        self.needs.append(need)
-        self.sizes.require(need.condition, need.origin)
-        self.reach = self.reach.given()
+    def _constrain(self, constraint: Constraint) -> None:
+        self.progress.constraints.append(constraint)
+        self.sizes.require(constraint.condition, constraint.origin)
+        self.progress.domain = self.domain.given()
 
     def _depends_on_values(self, condition: Condition) -> bool:
         return self.sizes.depends_on_values(condition_names(condition))
 
+    # Adding ops
+
     def apply(self, name: str, operands: Sequence[Tensor], /, **attributes: Any) -> Tensor:
         """A rule may leave it to PyTorch to refuse a negative size, but PyTorch is not asked."""
-        op, shapes = ops.checked(name, len(operands), attributes), [x.shape for x in operands]
-        for need in op.conditions(shapes, attributes) if Trait.RESIZES in op.traits else ():
-            if need.relation != "<=" or need in self.plan.well_formed:  # type: ignore[union-attr]
+        op = ops.checked(name, len(operands), attributes)
+        well_formed = self.exploration.well_formed
+        shapes = [x.shape for x in operands]
+        for condition in op.conditions(shapes, attributes) if Trait.RESIZES in op.traits else ():
+            if condition.relation != "<=" or condition in well_formed:  # type: ignore[union-attr]
                 continue
-            if self._depends_on_values(need):
-                if not self.reach.proves(need):
-                    assume(self, need)
-            elif self.sizes.is_evident(need) or Region(SizeEnv(self.plan.dims)).proves(need):
-                self.plan.well_formed.add(need)
+            if self._depends_on_values(condition):
+                if not self.domain.proves(condition):
+                    assume(self, condition)
+            elif self.sizes.is_evident(condition) or Region(SizeEnv(self.exploration.dims)).proves(condition):
+                well_formed.add(condition)
             else:
-                self.require(need, "a size or a slice is out of range")
+                self.require(condition, "a size or a slice is out of range")
         return super().apply(name, operands, **attributes)
 
     def append(
@@ -333,34 +374,40 @@ class Path(Context):
         if name == "composite" or not regions or self.in_region:
             return super().append(name, operands, attributes, types, regions)
         key = name, *operands, *((region_outline(each, True), *each.captured()) for each in regions)
-        if key not in self._with_regions:
-            self._with_regions[key] = super().append(name, operands, attributes, types, regions)
-        return self._with_regions[key]
+        known = self.progress.with_regions
+        if key not in known:
+            known[key] = super().append(name, operands, attributes, types, regions)
+        return known[key]
 
     # Broadcasting
 
     def same_size(self, a: Size, b: Size) -> Size:
         """Where only this path makes a size a number, its symbol stays, as it does on the other paths."""
         size = super().same_size(a, b)
-        return (b if isinstance(a, int) else a) if self.taken and not self.sizes.equal(a, b) else size
+        if self.all_guards and not self.sizes.equal(a, b):
+            return b if isinstance(a, int) else a
+        return size
 
     def _stretches(self, size: Size, target: Size) -> bool:
         if isinstance(size, int) or target == 1 or self.sizes.equal(size, target):
             return False
         stretches = all_of(eq(size, 1), ne(target, 1))
+        if self.exploration.handlers.any_catch and self.may_be_caught():  # no size may be left out there
+            return self.decide(stretches)
+        unnamed = self.exploration.unnamed
         forms = [linear_form(n) for n in (size, target) if not isinstance(n, int)]
         names = [form[0] for form in forms if form and not self.sizes.dims[form[0]].value_dependent]
-        if len(names) == len(forms) and self._verdict(eq(size, target)) != (False, "proved"):
+        if len(names) == len(forms) and self._verdict(eq(size, target)) != (False, True):
             # Two declared axes that meet are meant to be as they are in the example.
             if self.sizes.holds_for_example(eq(size, target)):
                 return False
-            if names[-1] in self.plan.unnamed and self.sizes.example(target) == 1:
+            if names[-1] in unnamed and self.sizes.example(target) == 1:
                 return False
-            if names[0] in self.plan.unnamed and self.sizes.holds_for_example(stretches):
+            if names[0] in unnamed and self.sizes.holds_for_example(stretches):
                 self.require(eq(size, 1))
                 return True
         if not self._depends_on_values(stretches) and self.sizes.holds_for_example(eq(size, target)):
             fits = any_of(eq(size, target), eq(size, 1), eq(target, 1))
-            if self.reach.point(negate(fits)) is not None:  # they must be equal, but for a stray size of 1
+            if self.domain.point(negate(fits)) is not None:  # they must be equal, but for a stray size of 1
                 return False
         return self.decide(stretches)

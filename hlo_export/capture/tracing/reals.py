@@ -88,7 +88,7 @@ def _reads_unbounded_items(b: Path, symbols: Symbols, expression: Any) -> bool:
     if not symbols.is_fraction(expression.args[0]):
         return symbols.may_be_huge(expression)
     sizes = [sign * symbols.known[name] for name in expression.free_symbols for sign in (1, -1)]
-    return symbols.may_be_huge(expression) and not all(b.reach.proves(le(size, 2**31)) for size in sizes)
+    return symbols.may_be_huge(expression) and not all(b.domain.proves(le(size, 2**31)) for size in sizes)
 
 
 def rounded_extreme(b: Path, symbols: Symbols, name: str, expressions: Sequence[Any]) -> Size:
@@ -113,7 +113,7 @@ def _scaled_parts(b: Path, symbols: Symbols, product: Any) -> list[Size] | None:
         return None
     sizes = [int(part) if part.is_number else symbols.size(rounding.without_cast(part)) for part in parts]
     is_small = (b.sizes.upper_bound(sizes[1]) or 0) < 2**24
-    return sizes if is_small and all(b.reach.proves(le(0, size)) for size in sizes) else None
+    return sizes if is_small and all(b.domain.proves(le(0, size)) for size in sizes) else None
 
 
 def _stay_within(b: Path, table: rounding.Table) -> None:

@@ -1,22 +1,21 @@
 """Making PyTorch's own layers do under a trace what they do in eager."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
 from hlo_export.capture.internals import transformer_layers
+from hlo_export.capture.patches import Patches
+from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
 
 
-@contextlib.contextmanager
-def as_in_eager() -> Iterator[None]:
+def patch(patches: Patches) -> None:
     """Calls on other tensors than traced ones, as from other threads, are left alone."""
     encode, detect = nn.TransformerEncoder.forward, transformer_layers._detect_is_causal_mask
 
+    @unlogged
     def forward(
         self: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
     ) -> Any:
@@ -27,15 +26,13 @@ def as_in_eager() -> Iterator[None]:
         with hook:
             return encode(self, src, None, padding, is_causal)
 
+    @unlogged
     def is_causal_mask(mask: Any, is_causal: Any = None, size: Any = None) -> bool:
         """The hint only lets a kernel skip a mask that it is equal to, so the mask does without a branch."""
         return is_causal is True if isinstance(mask, Traced) else detect(mask, is_causal, size)
 
-    with (
-        mock.patch.object(nn.TransformerEncoder, "forward", forward),
-        mock.patch.object(transformer_layers, "_detect_is_causal_mask", is_causal_mask),
-    ):
-        yield
+    patches.set(nn.TransformerEncoder, "forward", forward)
+    patches.set(transformer_layers, "_detect_is_causal_mask", is_causal_mask)
 
 
 def _drops_padding(encoder: Any, src: Any, padding: Any) -> bool:

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hlo_export.capture.tracing.frames import is_models
+from hlo_export.capture.tracing import loans
+from hlo_export.capture.tracing.call_log import unlogged
+from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.history import Step
 from hlo_export.errors import ExportError
 from lowering.aten.internals import no_torch_function
@@ -27,9 +29,8 @@ class Content:
     tracer: Tracer
     ref: Ref
     step: Step
-    call: int  # which call of `forward` made it
-    region: Graph  # where its memory was made
-    birth: int  # and when, by the tracer's clock; 0 for the model's own
+    graph: Graph  # where its memory was made
+    created_at: int  # and when, by the tracer's clock; 0 for the model's own
     faults: frozenset[Obstacle] = frozenset()  # the ops behind it that cannot be lowered
 
 
@@ -52,10 +53,10 @@ class Traced(torch.Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self.content.tracer.shape_of(self, sys._getframe(1))
+        return self.content.tracer.shape_of(self)
 
     def size(self, dim: Any = None) -> Any:  # type: ignore[override]
-        shape = self.content.tracer.shape_of(self, sys._getframe(1))
+        shape = self.content.tracer.shape_of(self)
         return shape if dim is None else shape[dim]
 
     def numel(self) -> Any:
@@ -81,7 +82,7 @@ class Traced(torch.Tensor):
 
     def _read(self, kind: Callable[[Any], Any]) -> Any:
         if isinstance(value := self.item(), torch.SymInt | torch.SymFloat):
-            self.content.tracer.rewiring.learn(sys._getframe(2))
+            self.content.tracer.want_hooks(sys._getframe(2))
         return kind(value)
 
     def __int__(self) -> int:
@@ -95,6 +96,7 @@ class Traced(torch.Tensor):
             raise TypeError("only integer tensors of a single element can be converted to an index")
         return self._read(lambda value: operator.index(value) + 0)
 
+    @unlogged
     def tolist(self) -> Any:
         if (value := self.content.tracer.known_value(self)) is not None:
             return self.content.tracer.outside(value.tolist)
@@ -104,11 +106,14 @@ class Traced(torch.Tensor):
         tracer = self.content.tracer
         if (value := tracer.known_value(self)) is None:
             raise tracer.b.refusal("the model turns a tensor into a NumPy array", "compute with torch there")
-        return tracer.outside(lambda: value.numpy(force=True).copy())
+        memory = tracer.outside(lambda: value.resolve_conj().resolve_neg().cpu().clone())
+        loans.lend(tracer, self.content.ref, memory)
+        return tracer.outside(memory.numpy)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
+    @unlogged
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
         return aten.contiguous.default(self, memory_format=memory_format)
 
@@ -134,12 +139,12 @@ class Traced(torch.Tensor):
 
     def _keep_model_from_memory(self) -> None:
         """The stand-in's memory says nothing of the real tensor's."""
-        if is_models(sys._getframe(2)):
+        if is_model_file(sys._getframe(2).f_code.co_filename):
             raise self.content.tracer.b.refusal("the model asks about a tensor's memory", "test its values")
 
     @property
     def _base(self) -> Any:  # type: ignore[override]
-        if is_models(sys._getframe(1)) and self._is_view():
+        if is_model_file(sys._getframe(1).f_code.co_filename) and self._is_view():
             self._keep_model_from_memory()
         return super()._base
 
@@ -151,18 +156,52 @@ class Traced(torch.Tensor):
         self._keep_model_from_memory()
         return super().data_ptr()
 
+    def const_data_ptr(self) -> int:
+        self._keep_model_from_memory()
+        return super().const_data_ptr()  # type: ignore[misc]
+
+    @property
+    def _version(self) -> int:  # type: ignore[override]
+        """Only its changes mean anything, since that of an input is not known."""
+        return self.content.ref.writes
+
+    def has_attribute(self, name: str) -> bool:
+        """Whether the tensor that it stands for has one of that name."""
+        return name != "content" and (name in vars(self) or hasattr(torch.Tensor, name))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise self.content.tracer.b.refusal("the model saves a tensor", "return it, and save it outside")
+
     def is_set_to(self, tensor: torch.Tensor) -> bool:
         self._keep_model_from_memory()
         return super().is_set_to(tensor)
 
+    @unlogged
     def __deepcopy__(self, memo: Any) -> Any:
         return self.clone()
 
+    @unlogged
     def __copy__(self) -> Any:
         return self.detach()
 
+    def _token(self, spell: Callable[[torch.Tensor], str]) -> str:
+        tracer = self.content.tracer
+
+        def resolve() -> str:
+            if (value := tracer.known_value(self)) is None:
+                raise tracer.b.refusal("the model reads a tensor's values as text", "test the tensor itself")
+            return tracer.outside(lambda: spell(value))
+
+        return tracer.texts.for_value(self, resolve)
+
+    def text(self, template: str) -> str:
+        """Return a token for `template % self`."""
+        return self._token(template.__mod__)
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<traced {self.content.ref.read()}>"
+        return self._token(repr)
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        if not self.content.step.shape and not self.content.faults and not self.content.step.dtype.is_complex:
+            return format(self.item(), spec)
+        return self._token(lambda value: format(value, spec))

@@ -6,37 +6,39 @@ import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import sympy
 import torch
 
+from hlo_export.capture.internals import forbid_raw_memory
+from hlo_export.capture.patches import Patches
+from hlo_export.capture.snapshot import Snapshot
+from hlo_export.capture.tracing import loans
 from hlo_export.capture.tracing.fakes import Fakes, concrete, disagreement
-from hlo_export.capture.tracing.frames import is_models, users_line
-from hlo_export.capture.tracing.functions import Functions
+from hlo_export.capture.tracing.frames import users_line
+from hlo_export.capture.tracing.handlers import InvalidArguments
 from hlo_export.capture.tracing.history import History, Step
-from hlo_export.capture.tracing.numbers import Bool, Float, Int, Number
-from hlo_export.capture.tracing.path import Impossible, Path
-from hlo_export.capture.tracing.rewiring import Rewiring
-from hlo_export.capture.tracing.shapes import CountedShape
-from hlo_export.capture.tracing.signals import CannotJoin, Refusal
+from hlo_export.capture.tracing.instrumentation import is_instrumented
+from hlo_export.capture.tracing.modes import Functions, Ops, TraceRecorder
+from hlo_export.capture.tracing.numbers import Bool, Flag, Float, Int, Number
+from hlo_export.capture.tracing.path import Path, copy_fields
+from hlo_export.capture.tracing.randomness import Generators
+from hlo_export.capture.tracing.signals import CannotJoin, Refusal, Retrace, Signal, running
 from hlo_export.capture.tracing.tensors import Content, Traced
+from hlo_export.capture.tracing.text import Texts
+from hlo_export.capture.tracing.watcher import Watcher, paused
 from hlo_export.errors import LoweringError, Unsupported
 from lowering.aten import schemas
 from lowering.aten.context import Context
 from lowering.aten.dispatch import ITEMS, Dispatcher, Rules, require_dense
-from lowering.aten.internals import (
-    SYMBOLIC_NUMBERS,
-    OpOverload,
-    TorchDispatchMode,
-    expression_of,
-    outside_modes,
-)
+from lowering.aten.fx.locations import GENERATED, is_users
+from lowering.aten.internals import SYMBOLIC_NUMBERS, OpOverload, expression_of, outside_modes
 from lowering.aten.refs import Ref, leaves_of, map_leaves, read_all, refer_to_all
 from lowering.aten.registry import aten
 from lowering.aten.rules.indexing.items import item
-from lowering.ir import Obstacle, RuntimeScalar, Tensor, obstacle_from
-from shape_inference import Condition, Shape, SizeEnv, eq, evaluate, is_static, names_in, negate
+from lowering.ir import Obstacle, RuntimeScalar, Tensor, dtypes, obstacle_from
+from shape_inference import Condition, Shape, SizeEnv, eq, evaluate, names_in, negate
 
 _CPU = torch.device("cpu")
 _VIEW_OR_COPY = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to"})  # by the layout
@@ -46,40 +48,105 @@ _PASS_ON = frozenset(
 )
 
 
-class _Ops(TorchDispatchMode):
-    def __init__(self, tracer: "Tracer") -> None:
-        super().__init__()
-        self._tracer = tracer
+@dataclasses.dataclass
+class Session:
+    """What all the traces of one export share."""
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "profiler" or op is aten._has_compatible_shallow_copy_type.default:
-            return op(*args, **(kwargs or {}))
-        return self._tracer.apply(op, *args, **(kwargs or {}))
+    rules: Rules
+    patches: Patches
+    snapshot: Snapshot
+    watcher: Watcher
+    fakes: Fakes = dataclasses.field(default_factory=Fakes)
+
+    def instrument_what_ran(self) -> bool:
+        """Give hooks to each function that has run without. Return whether there was one."""
+        return any([self.patches.instrument(function) for function in self.watcher.take_functions()])  # noqa: C419
+
+
+@dataclasses.dataclass
+class Memory:
+    """What a trace knows of its tensors. A field here is undone by `Tracer.restore`."""
+
+    shapes: dict[Shape, torch.Size] = dataclasses.field(default_factory=dict)
+    faults: dict[Obstacle, Exception] = dataclasses.field(default_factory=dict)  # ops that cannot be lowered
+    used_faults: set[Obstacle] = dataclasses.field(default_factory=set)  # those whose results matter
+    # Memory that is shared on some path through a submodule, with that submodule's id.
+    maybe_shared: dict[Ref, int] = dataclasses.field(default_factory=dict)
+    # The stand-in for each real tensor, by its id, and the memory of those that the model holds, by name.
+    stand_ins: dict[int, tuple[torch.Tensor, Traced]] = dataclasses.field(default_factory=dict)
+    held: dict[str, Ref] = dataclasses.field(default_factory=dict)
+    loans: dict[Ref, Any] = dataclasses.field(default_factory=dict)  # see `loans.py`
+    variables: list[Ref] = dataclasses.field(default_factory=list)  # see `variables.py`
+    strays: list[Ref] = dataclasses.field(default_factory=list)  # of real tensors that it does not hold
 
 
 class Tracer:
-    """`stored` gives the stand-in for a tensor that the model holds, or that another call made."""
+    """`stored` gives the stand-in for a real tensor, and `call_module` runs a submodule."""
 
     stored: Callable[[torch.Tensor], Traced]
+    call_module: Callable[..., Any] | None = None
 
-    def __init__(self, b: Path, rules: Rules, rewiring: Rewiring, fakes: Fakes) -> None:
-        self.b, self.rewiring, self._rules, self._fakes = b, rewiring, rules, fakes
-        self.dispatcher = Dispatcher(b, rules)
+    def __init__(self, b: Path, session: Session) -> None:
+        self.b = b
+        self.exploration = b.exploration
+        self.session = session
+        self.patches = session.patches
+        self.dispatcher = Dispatcher(b, session.rules)
         self.symbols = self.dispatcher.numbers.symbols
-        self.history = History(b, fakes)
-        self.call = 0
-        self.faults: dict[Obstacle, Exception] = {}  # all so far; one matters only if its result is used
-        self.used_faults: set[Obstacle] = set()
-        self.oldest_write = 0  # the birth of the oldest memory written since this was last set
-        self.entangled: dict[Ref, int] = {}  # memory that is shared on some path through that submodule
+        self.history = History(b, session.fakes)
+        self.recorder = TraceRecorder(self, session.snapshot.tensors.values())
+        self.generators = Generators(session.snapshot.generators)
+        self.texts = Texts(on_token=lambda: setattr(self, "has_deferred", True))
+        self.memory = Memory()
+        self.has_deferred = False  # see `deferred.py`
+        self.signal: Signal | None = None  # the one that is on its way out
+        self.oldest_write = 0  # when the oldest memory was made that was written since this was last set
         self.tick = itertools.count(1).__next__
-        self._shapes: dict[Shape, torch.Size] = {}
+        self._fakes = session.fakes
         self._unsettled: weakref.WeakKeyDictionary[Ref, Step] = weakref.WeakKeyDictionary()
+
+    def checkpoint(self) -> Any:
+        """Return what `restore` needs to take back all that is traced from now on."""
+        return self.b.checkpoint(), copy_fields(self.memory)
+
+    def restore(self, checkpoint: Any) -> None:
+        path, memory = checkpoint
+        self.b.restore(path)
+        self.memory = copy_fields(memory)
+        self.signal = None
+        self.symbols.forget()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with _Ops(self), Functions(self):
-            yield
+        outer, running.tracer = running.tracer, self
+        try:
+            with Ops(self), Functions(self), self.session.watcher.watching():
+                yield
+        finally:
+            running.tracer = outer
+
+    def run_model_code(self, function: Callable[[], Any]) -> Any:
+        """Return `function()`, unless that swallowed one of our signals on the way."""
+        try:
+            result = function()
+        except Exception:
+            if self.signal is None:
+                raise
+        if self.signal is not None:
+            raise self.signal
+        return result
+
+    def log(self, name: str, arguments: Any, result: Any) -> None:
+        """Write down a call, to be compared with an eager run's."""
+        if (call := self.recorder.call(name, self.recorder.all_described(arguments), result)) is not None:
+            self.b.progress.log.append(call)
+
+    def want_hooks(self, frame: types.FrameType) -> None:
+        """PyTorch's own code gets hooks only once it is seen to turn a stand-in into a plain number."""
+        file = frame.f_code.co_filename
+        if not is_users(file) and file != GENERATED and not is_instrumented(frame.f_code):
+            self.session.watcher.note(frame)
+            raise Retrace
 
     def outside(self, function: Callable[[], Any]) -> Any:
         with outside_modes():
@@ -95,6 +162,9 @@ class Tracer:
         if not isinstance(value, RuntimeScalar):
             return value
         number = self.dispatcher.numbers.wrap(value)
+        if value.kind is bool:
+            self.has_deferred = True
+            return Flag(self, number.node)
         return Float(self, expression_of(number)) if value.kind is float else number
 
     def truth(self, condition: Condition) -> Any:
@@ -122,49 +192,51 @@ class Tracer:
     # Tensors
 
     def traced(self, x: torch.Tensor) -> Traced:
-        if isinstance(x, Traced) and x.content.tracer is self and x.content.call == self.call:
-            return x
-        return self.stored(x)
+        if not (isinstance(x, Traced) and x.content.tracer is self):
+            x = self.stored(x)
+        if self.memory.loans:
+            loans.take_writes(self, x.content.ref)
+        return x
 
     def wrap(self, ref: Ref, step: Step | None = None, device: torch.device = _CPU, **content: Any) -> Traced:
         value = ref.read()
         with outside_modes():
             x = self.dispatcher.numbers.empty_like(value, Traced, device)
-        content = {"region": self.b.graph, "birth": self.tick(), **content}
-        x.content = Content(self, ref, step or Step(value.dtype, value.shape), self.call, **content)
+        forbid_raw_memory(x)
+        content = {"graph": self.b.graph, "created_at": self.tick(), **content}
+        x.content = Content(self, ref, step or Step(value.dtype, value.shape), **content)
         return x
 
     def rebind(self, x: Traced, content: Content) -> None:
         """Make `x` another tensor, as `x.data = ...` and the ops that change a shape in place do."""
-        self.oldest_write = min(self.oldest_write, x.content.birth)
+        self.oldest_write = min(self.oldest_write, x.content.created_at)
         with outside_modes():
             x.data = self.wrap(content.ref, device=x.device)
         x.content = content
 
-    def shape_of(self, x: Traced, frame: types.FrameType) -> torch.Size:
+    def shape_of(self, x: Traced) -> torch.Size:
         shape = x.content.step.shape
         if x.content.faults and self.b.sizes.dims:
-            self.used_faults |= x.content.faults
-        if not is_static(*shape):
-            self.rewiring.learn(frame, only=(type,))
-            if self.rewiring.counts_shapes and is_models(frame):
-                return cast(torch.Size, CountedShape(map(self.number, shape)))
-        if shape not in self._shapes:
-            self._shapes[shape] = torch.Size(map(self.number, shape))
-        return self._shapes[shape]
+            self.memory.used_faults |= x.content.faults
+        if shape not in self.memory.shapes:
+            with paused():
+                self.memory.shapes[shape] = torch.Size(map(self.number, shape))
+        return self.memory.shapes[shape]
 
     def read(self, x: torch.Tensor) -> Tensor:
         """The value of a tensor that the result depends on."""
         content = self.traced(x).content
         if content.faults:
-            self.used_faults |= content.faults
+            self.memory.used_faults |= content.faults
             raise Refusal(self.failure())
         return content.ref.read()
 
     def failure(self) -> LoweringError:
-        used = [each for each in self.faults if each in self.used_faults] or list(self.faults)
+        used = [each for each in self.memory.faults if each in self.memory.used_faults] or list(
+            self.memory.faults
+        )
         error = LoweringError(used)
-        crashes = (cause for cause in map(self.faults.get, used) if not isinstance(cause, Unsupported))
+        crashes = (cause for cause in map(self.memory.faults.get, used) if not isinstance(cause, Unsupported))
         error.__cause__ = next(crashes, None)
         return error
 
@@ -172,25 +244,28 @@ class Tracer:
         return self.history.value_of(self.read(x))
 
     def item(self, x: torch.Tensor) -> Any:
-        if (known := self.known_value(x)) is not None:
-            return self.outside(known.item)
-        self.b.location = users_line(str(aten.item.default))
-        return self.number(item(self.b, self._single(x)))
+        with paused():
+            if (known := self.known_value(x)) is not None:
+                return self.outside(known.item)
+            self.b.location = users_line(str(aten.item.default))
+            return self.number(item(self.b, self._single(x)))
 
     def truth_of(self, x: torch.Tensor) -> bool:
-        if (known := self.known_value(x)) is not None:
-            return self.outside(known.__bool__)
-        self.b.location = users_line(str(aten.is_nonzero.default))
-        return self.b.branch(self.b.convert(self._single(x), torch.bool))
+        with paused():
+            if (known := self.known_value(x)) is not None:
+                return self.outside(known.__bool__)
+            self.b.location = users_line(str(aten.is_nonzero.default))
+            return self.b.branch(self.b.convert(self._single(x), torch.bool))
 
     def _single(self, x: torch.Tensor) -> Tensor:
         value = self.read(x)
-        self.b.require(eq(value.numel, 1), "only a tensor of one element is a number")
+        self.b.require_in_python(eq(value.numel, 1), RuntimeError("only a tensor of one element is a number"))
         return self.b.reshape(value, [])
 
     # Ops
 
     def apply(self, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+        self.b.end_probe()
         with outside_modes():
             if op in ITEMS:
                 return self.item(*args)
@@ -200,6 +275,7 @@ class Tracer:
 
     def _apply(self, op: OpOverload, given: dict[str, Any]) -> Any:
         self.b.location = users_line(str(op))
+        source = given.get("self")
         given = map_leaves(lambda x: self.traced(x) if isinstance(x, torch.Tensor) else x, given)
         tensors = [x for x in leaves_of(given) if isinstance(x, Traced)]
         targets = leaves_of([given.get(name) for name in schemas.written_arguments(op)])
@@ -210,36 +286,98 @@ class Tracer:
         arguments = map_leaves(self.lowered, given)
         values, draws = read_all(arguments), self.b.draws
         faults = frozenset().union(*(x.content.faults for x in tensors))
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        is_seeded = is_random and self.generators.is_seeded(torch.default_generator)
+        before = self.b.checkpoint() if is_seeded else None
         try:
             results = self._unlowered(op, values) if faults else self._lowered(op, given, arguments, values)
         except _Fault as fault:
             obstacle = obstacle_from(fault.error, self.b.location)
-            self.faults[obstacle], faults = fault.error, faults | {obstacle}
+            self.memory.faults[obstacle], faults = fault.error, faults | {obstacle}
             results = self._placeholders(op, values)
-        if not faults and self.b.draws == draws:
+        if before is not None and self.b.draws != draws:
+            self.b.restore(before)
+            results = self._drawn_now(op, arguments, values)
+        elif not faults and self.b.draws == draws:
             self.history.note(op, values, leaves_of(read_all(results)))
         if targets:
+            for target in targets if self.memory.loans else ():
+                loans.pass_on_write(self, target.content.ref)
             return self._written(op, given, targets, results, faults)
-        return self._wrapped(op, given, tensors, results, faults)
+        wrapped = self._wrapped(op, given, tensors, results, faults)
+        if (
+            op is aten.lift_fresh.default
+            and type(source) is torch.Tensor
+            and not source.untyped_storage().resizable()
+        ):
+            loans.lend(self, wrapped.content.ref, source)  # it is from `from_numpy`
+        return wrapped
 
     def _lowered(self, op: OpOverload, given: dict[str, Any], arguments: Any, values: Any) -> Any:
-        b, expected = self.b, None
+        b = self.b
         sizes = [n for x in leaves_of(values) for n in (x.shape if isinstance(x, Tensor) else [x])]
-        names = names_in(*(size for size in sizes if isinstance(size, sympy.Expr)))
-        is_checked = b.has_example and not b.sizes.depends_on_values(names)
-        if is_checked and not any(isinstance(size, RuntimeScalar) for size in sizes):
-            expected = self._fakes.results(op, values, b.sizes.examples)
+        symbolic = [size for size in sizes if isinstance(size, sympy.Expr)]
+        has_scalars = any(isinstance(size, RuntimeScalar) for size in sizes)
+        expected = failure = None
+        if b.has_example and not has_scalars and not b.sizes.depends_on_values(names_in(*symbolic)):
+            try:
+                expected = self._fakes.results(op, values, b.sizes.examples)
+            except Exception as error:
+                if not symbolic or not b.may_be_caught():
+                    raise
+                failure = error  # the rule may tell at which sizes
         try:
             if "as_strided" in op.name():
                 require_dense(self.history.starts_dense_storage(given["self"].content.step))
             results = self._call(op, given, arguments)
             if b.has_example and (fault := disagreement(op, read_all(results), expected, b.sizes.examples)):
                 raise Unsupported(fault)
-        except Impossible:
+        except InvalidArguments:
             raise
         except Exception as error:
-            raise _Fault(error) from None
+            if failure is None:
+                raise _Fault(error) from None
+        if b.exploration.handlers.any_catch and not has_scalars and b.may_be_caught():
+            self._fail_as_pytorch_does(op, values, symbolic, is_known_to_fail=failure is not None)
         return results
+
+    def _fail_as_pytorch_does(self, op: OpOverload, values: Any, sizes: Any, is_known_to_fail: bool) -> None:
+        """Where PyTorch refuses what a rule takes, each size is a path, on which PyTorch is asked."""
+        try:
+            if not is_known_to_fail:
+                self._fakes.results(op, values, self.b.smallest_point())
+                return
+        except Exception:
+            pass
+        for size in sizes:
+            self.b.static(size, "")
+        self._fakes.results(op, values, self.b.smallest_point())
+
+    def _drawn_now(self, op: OpOverload, arguments: Any, values: Any) -> Any:
+        """The model has seeded the generator, so each call gets the numbers that it gives here."""
+        written = [arguments[name] for name in schemas.written_arguments(op)]
+        ignored = [values["self"]] if op.overloadpacket.__name__.endswith("_like") else read_all(written)
+
+        def real(x: Any) -> Any:
+            if isinstance(x, sympy.Expr):
+                return self.b.static(x, "")
+            if isinstance(x, Tensor) and any(x is each for each in ignored):
+                return torch.empty([self.b.static(size, "") for size in x.shape], dtype=x.dtype)
+            known = self.history.value_of(x) if isinstance(x, Tensor) else x
+            if (known is None and x is not None) or isinstance(x, RuntimeScalar):
+                fix = "draw the numbers first, as with torch.rand, or leave out the seed"
+                raise self.b.refusal("the model seeds a random op whose arguments are not constants", fix)
+            return known
+
+        def constant(x: torch.Tensor) -> Ref:
+            ref = Ref(self.b.constant(dtypes.to_numpy(x.contiguous())))
+            self.history.know(ref.read(), x)
+            return ref
+
+        results = map_leaves(constant, schemas.call(op, map_leaves(real, values)))
+        for target, result in zip(written, leaves_of(results), strict=False):
+            target.write(result.read())
+        return written[0] if written else results
 
     def _call(self, op: OpOverload, given: dict[str, Any], arguments: Any) -> Any:
         """A rule that needs a plain float gets each that it can be, on a path of its own."""
@@ -257,7 +395,7 @@ class Tracer:
 
     def _unlowered(self, op: OpOverload, values: Any) -> Any:
         """After a fault, an op is lowered only to find out whether it has one too."""
-        point, scratch = self.b.usual_point(), Dispatcher(Context(SizeEnv()), self._rules)
+        point, scratch = self.b.usual_point(), Dispatcher(Context(SizeEnv()), self.session.rules)
 
         def fixed(x: Any) -> Any:
             if isinstance(x, Tensor):
@@ -281,7 +419,7 @@ class Tracer:
                 return refer_to_all(like)
         except Exception:
             pass
-        self.used_faults |= self.faults.keys()
+        self.memory.used_faults |= self.memory.faults.keys()
         raise Refusal(self.failure())
 
     def _step(self, op: OpOverload, given: dict[str, Any], value: Tensor, position: int) -> Step:
@@ -319,16 +457,24 @@ class Tracer:
                 elif name in ("to", "contiguous") and device == tensors[0].device and not faults:
                     return tensors[0]
             owner = next((x for x in tensors if x.content.ref.root is result.root), None)
-            memory = {} if owner is None else {"region": owner.content.region, "birth": owner.content.birth}
+            memory = (
+                {}
+                if owner is None
+                else {"graph": owner.content.graph, "created_at": owner.content.created_at}
+            )
             return self.wrap(result, step, device, faults=faults, **memory)
 
         return map_leaves(wrapped, results)
 
+    def read_sharing(self, x: Traced) -> None:
+        """The model is about to see whether `x` is another tensor too, which a joined path cannot tell."""
+        if (module := self.memory.maybe_shared.get(x.content.ref.root)) is not None:
+            raise CannotJoin(module)
+
     def _before_write(self, target: Traced) -> None:
         """Only a write shows whether a `reshape` was a view, so only now is that settled."""
-        self.oldest_write = min(self.oldest_write, target.content.birth)
-        if (module := self.entangled.get(target.content.ref.root)) is not None:
-            raise CannotJoin(module)
+        self.oldest_write = min(self.oldest_write, target.content.created_at)
+        self.read_sharing(target)
         ref: Ref | None = target.content.ref
         while ref is not None:
             self._settle(ref)
@@ -337,7 +483,7 @@ class Tracer:
         for other in sorted(self._unsettled, key=lambda ref: self._unsettled[ref].serial):
             if other.root is root:
                 self._settle(other)
-        if target.content.region is not self.b.graph:
+        if target.content.graph is not self.b.graph:
             raise self.b.refusal("a loop or branch changes an outer tensor in place", "return the new value")
 
     def is_view(self, x: Traced) -> bool:
@@ -356,7 +502,7 @@ class Tracer:
         results: Any,
         faults: frozenset[Obstacle],
     ) -> Any:
-        self.used_faults |= faults.difference(*(x.content.faults for x in targets))
+        self.memory.used_faults |= faults.difference(*(x.content.faults for x in targets))
         for target in targets:
             ref = results if schemas.changes_only_shape(op) and not faults else target.content.ref
             if ref is not target.content.ref or ref.read().shape != target.content.step.shape:

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.export import Dim
@@ -50,6 +51,9 @@ OF_ITEMS = {
     "equal-to-a-constant": lambda a, b: (a == 0.1) + 2 * (a != 0.3) + 4 * (a * 2 == 1),
     "equal": lambda a, b: 1 if a * 10 == b else 2,
     "less": lambda a, b: 1 if a * 3 < b + 1e-9 else 2,
+    "decimals": lambda a, b: (round(a, 2) == 0.7) + round(small(b), 1) * 10,
+    "is-integer": lambda a, b: 1 if (a * 10).is_integer() else 2,
+    "numpy-float32": lambda a, b: int(small(a) * np.float32(10)),
     "floordiv": lambda a, b: a // 0.1,
     "mod": lambda a, b: a % 0.1,
     "absorbed": lambda a, b: (a + 1e8) - 1e8,
@@ -106,11 +110,58 @@ def test_an_int_of_nan_or_infinity_fails_the_call(factor):
             run(pair([value, 0]))
 
 
+FAILING = {
+    "divide": (lambda a: 1 / (a * 0.1 - 0.05), 0.5, ZeroDivisionError),
+    "mod": (lambda a: 1 % a, 0.0, ZeroDivisionError),
+    "sqrt": (math.sqrt, -1.0, ValueError),
+    "log": (lambda a: math.log(a - 1), 1.0, ValueError),
+    "sin": (math.sin, math.inf, ValueError),
+    "exp": (math.exp, 710.0, OverflowError),
+    "negative-power": (lambda a: a**-0.5, 0.0, ZeroDivisionError),
+    "large-power": (lambda a: 10**a, 400.0, OverflowError),
+}
+
+
+@pytest.mark.parametrize(("function", "bad", "error"), FAILING.values(), ids=list(FAILING))
+def test_pythons_errors_fail_the_call_or_reach_a_handler(function, bad, error):
+    def handled(a, b):
+        try:
+            return function(a)
+        except error:
+            return -7.0
+
+    model = of_items(lambda a, b: function(a))
+    run = runnable(Case(model, pair([2, 0])), "tflite")
+    assert_as_in_python(run, model, [(3, 0)])
+    with pytest.raises(hlo_export.InputError):
+        run(pair([bad, 0]))
+    model = of_items(handled)
+    assert_as_in_python(runnable(Case(model, pair([2, 0])), "tflite"), model, [(3, 0), (bad, 0)])
+
+
+def test_a_handler_for_an_error_at_some_sizes():
+    def model(x):
+        try:
+            return x * math.log(len(x) - 2.0)
+        except ValueError:
+            return x
+
+    check_every_size(Case(model, f32(N)), "tflite")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_numpy_raises_no_errors():
+    model = of_items(lambda a, b: np.log(a) + 1 / np.sqrt(b))
+    assert_as_in_python(runnable(Case(model, pair([2, 1])), "tflite"), model, [(0, 1), (1, 0), (-1, 1)])
+
+
 @pytest.mark.parametrize("target", ["polymorphic", "tflite"])
 def test_long_integers_become_pythons_floats(target):
     def model(x):
         n = x[0].item()
-        return x * 0 + (int(float(n)) - n) + 10 * int(n * 0.7) % 1000
+        return (
+            x * 0 + (int(float(n)) - n) + 10 * int(n * 0.7) % 1000 + int(n / 3) + (7 if float(n) == n else 0)
+        )
 
     run = runnable(Case(model, torch.tensor([5])), target)
     for n in (90, -90, 2**24 + 1, 2**53 + 1, -(2**55) - 3):

@@ -24,6 +24,7 @@ NUMBERS = {
     "float": lambda x: float(len(x)) ** -0.5,
     "numpy": lambda x: np.sqrt(len(x)),
     "extremes": lambda x: max(min(len(x), 50), 3),
+    "scaled-extreme": lambda x: int(4 * max(len(x) / 16, 0.5)),
     "bits": lambda x: (len(x) >> 1) + (len(x) & 3) + (1 << (len(x) - 1).bit_length()),
     "divmod": lambda x: sum(divmod(len(x), 7)),
     "product": lambda x: math.prod(x.shape),
@@ -60,4 +61,8 @@ def test_products_round_as_python_does_without_a_bound(seed):
 def test_a_frozen_heap_changes_nothing():
     case = Case(lambda x: x * len(x), f32(Dim("n", min=1, max=3000)))
     gc.freeze()
-    check(case, "tflite")
+    try:
+        check(case, "tflite")
+        assert gc.get_freeze_count() > 0
+    finally:
+        gc.unfreeze()

@@ -96,7 +96,7 @@ def test_a_path_that_fails_is_a_limit():
         check(Case(Net(Function(refuses_seven), lambda f, x: f(x)), f32(N, 2)))
 
 
-def test_a_counter_on_one_path_is_a_limit():
+def test_a_counter_on_one_path_is_carried():
     class Counts(nn.Module):
         calls = 0
 
@@ -104,5 +104,5 @@ def test_a_counter_on_one_path_is_a_limit():
             self.calls += len(x) == 11
             return x * self.calls
 
-    with pytest.warns(SizeLimitWarning, match=r"(?s)needs n != 11.*layer\.calls"):
-        Case(Net(Counts(), lambda f, x: f(x)), f32(N, 2)).export()
+    places = [{"n": n} for n in (3, 11, 4, 11, 12)]
+    check(Case(Net(Counts(), lambda f, x: f(x)), f32(N, 2)), "tflite", places)

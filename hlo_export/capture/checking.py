@@ -1,0 +1,46 @@
+"""Checking a capture against the model itself, run on plain tensors and numbers.
+
+It is a net under the tracer: where some Python has seen through a stand-in, the two call different things.
+"""
+
+from collections.abc import Sequence
+
+from hlo_export.capture.leaves import CANNOT_TRACE, MODEL_FAILS, UNCONFIRMED, Leaf, explained
+from hlo_export.capture.runs import Runs
+from hlo_export.capture.tracing.call_log import Choice, Comparison, Difference, Point
+from hlo_export.capture.tracing.guards import Exploration
+from hlo_export.errors import CaptureError
+from hlo_export.interface.coverage import format_dims
+
+_DIFFERS = (
+    "fix: that line, or one before it, depends on something that a trace cannot follow, such as a clock, "
+    "a file or a library's own state; pass that in as an input, or keep it in an attribute of the model"
+)
+_UNTRACEABLE = "fix: compute it with torch's functions, or leave the axes that it reads out of dynamic_shapes"
+
+
+def check_against_eager(leaves: Sequence[Leaf], exploration: Exploration, runs: Runs) -> None:
+    """Raise `CaptureError` unless the model calls what its trace does, at the example and on each path."""
+    log = [Choice([leaf.log for leaf in leaves])]
+
+    def difference_at(point: Point, again: bool) -> Difference | None:
+        run = runs.at(point, again)
+        return Comparison(run.calls, point, run.error is None, exploration.unlogged).difference(log)
+
+    for point in runs.points_on(exploration, leaves):
+        # A library does some work only once in a process, which the first run may have done.
+        if difference_at(point, again=False) and (found := difference_at(point, again=True)):
+            where = f" at {format_dims(point)}" if point else ""
+            lines = [f"the trace differs from the model{where}", *found.location.excerpt()]
+            lines += [f"the model calls {found.eager}", f"its trace calls {found.traced}", _DIFFERS]
+            raise CaptureError("\n  ".join(lines))
+
+
+def confirmed(error: CaptureError, runs: Runs) -> CaptureError:
+    """Return the error that ended the example's trace, with whose fault it is, as eager shows."""
+    if not str(error).startswith(UNCONFIRMED):
+        return error
+    run = runs.at(runs.example)
+    if run.error is None:
+        return CaptureError(f"{str(error).replace(UNCONFIRMED, CANNOT_TRACE, 1)}\n  {_UNTRACEABLE}")
+    return explained(run.error, MODEL_FAILS) if run.model_fails else error

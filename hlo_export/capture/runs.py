@@ -1,0 +1,154 @@
+"""Eager runs of the model at sizes of our choice, against which a capture is checked."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hlo_export.capture.declarations import Declaration
+from hlo_export.capture.eager import before_raw_write, undone
+from hlo_export.capture.leaves import Leaf
+from hlo_export.capture.samples import resized
+from hlo_export.capture.snapshot import Route
+from hlo_export.capture.tracing import randomness
+from hlo_export.capture.tracing.call_log import Call, Point, Recorder
+from hlo_export.capture.tracing.guards import Exploration, Guard
+from hlo_export.capture.tracing.tracer import Session
+from hlo_export.capture.tracing.unknown import NotKnown
+from hlo_export.capture.tracing.watcher import paused
+from lowering.aten.internals import pytree
+from shape_inference import Condition, SizeEnv, evaluate
+from shape_inference.conditions import holds
+from shape_inference.regions import Region
+
+_HAND_OUT_MEMORY = frozenset("apply_ map_ map2_ numpy __array__ __dlpack__".split())
+MOST_ELEMENTS = 1 << 24  # in the inputs of a run, unless the example has more
+
+
+@dataclasses.dataclass
+class Run:
+    """One call, from the state that the model had at export."""
+
+    calls: list[Call]
+    error: Exception | None
+    changes: Mapping[Route, Any]
+
+    @property
+    def model_fails(self) -> bool:
+        return self.error is not None and not isinstance(self.error, NotKnown)
+
+
+class _Logging(torch.overrides.TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self.calls: list[Call] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with paused():
+            name = getattr(func, "__name__", "")
+            if name in _HAND_OUT_MEMORY:
+                before_raw_write(args[0])
+            arguments = self._recorder.all_described((args, kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            self.note(name, arguments, result)
+        return result
+
+    def note(self, name: str, arguments: Sequence[Any], result: Any) -> None:
+        if (call := self._recorder.call(name, arguments, result)) is not None:
+            self.calls.append(call)
+
+
+def call_forward(model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    """Call the model. The frames below this one are the model's; see `frames.ENTRY`."""
+    return model(*args, **kwargs)
+
+
+class Runs:
+    def __init__(self, model: torch.nn.Module, declared: Declaration, session: Session) -> None:
+        self.model = model
+        self.declared = declared
+        self._session = session
+        self.snapshot = session.snapshot
+        self._runs: dict[tuple[int, ...], Run] = {}
+        self.example = {name: dim.example or 0 for name, dim in declared.dims.items()}
+
+    def inputs(self, point: Point, seed: int = 0) -> list[Any]:
+        """Return a leaf for each of the example's. With the seed 0, at its sizes, they have its values."""
+        generator = torch.Generator().manual_seed(seed)
+        leaves = []
+        for leaf, shape in zip(self.declared.leaves, self.declared.shapes, strict=True):
+            sizes = [evaluate(size, point) for size in shape or ()]
+            if not isinstance(leaf, torch.Tensor):
+                leaves.append(sizes[0] if sizes else leaf)
+            elif not seed and sizes == list(leaf.shape):
+                leaves.append(leaf.clone())
+            else:
+                leaves.append(resized(leaf, sizes, generator).to(leaf.device))
+        return leaves
+
+    def call(self, leaves: Sequence[Any], log: _Logging | None = None) -> Any:
+        """Call the model as it is now. The caller undoes what that changes."""
+        with warnings.catch_warnings(action="ignore"), log or _Logging(Recorder(())):
+            return call_forward(self.model, *self.declared.call(leaves))
+
+    def at(self, point: Point, again: bool = False) -> Run:
+        key = tuple(point[name] for name in self.example)
+        if again or key not in self._runs:
+            self._runs[key] = self._run(point)
+        return self._runs[key]
+
+    def succeeds_at(self, point: Point) -> bool:
+        return self.is_affordable(point) and self.at(point).error is None
+
+    def _run(self, point: Point) -> Run:
+        snapshot = self.snapshot
+        given = [x for x in self.declared.leaves if isinstance(x, torch.Tensor)]
+        if any(x.is_meta or torch.nn.parameter.is_lazy(x) for x in (*snapshot.tensors.values(), *given)):
+            return Run([], NotKnown("a tensor has no values"), {})
+        leaves = self.inputs(point)
+        recorder = Recorder(snapshot.tensors.values())
+        log = _Logging(recorder)
+        log.note("input", [], leaves)
+        with undone(snapshot):
+            for generator in snapshot.generators * 2:  # so that a draw which the trace froze differs
+                randomness.advance(generator)
+            try:
+                with self._session.watcher.watching():
+                    result = self.call(leaves, log)
+            except Exception as error:
+                return Run(log.calls, error, {})
+            log.note("return", recorder.all_described(pytree.tree_leaves(result)), ())
+            return Run(log.calls, None, snapshot.changes())
+
+    def is_affordable(self, point: Point) -> bool:
+        shapes = [shape for shape in self.declared.shapes if shape]
+        count, usual = (
+            sum(math.prod(evaluate(n, at) for n in shape) for shape in shapes) for at in (point, self.example)
+        )
+        return count <= max(MOST_ELEMENTS, usual)
+
+    def points_on(self, exploration: Exploration, leaves: Sequence[Leaf]) -> list[Point]:
+        """Return the example's sizes, and enough small ones that each path has one."""
+        served = [
+            [*conditions_on_dims(leaf.guards), *(each.condition for each in leaf.constraints)]
+            for leaf in leaves
+            if leaf.outcome
+        ]
+        sizes = SizeEnv(self.declared.dims.values())
+        small: list[Point] = []
+        for conditions in dict.fromkeys(map(conditions_on_dims, exploration.paths.values())):
+            if any(all(holds(each, point) for each in conditions) for point in small):
+                continue
+            found = (Region(sizes, each).smallest_point(*conditions) for each in served)
+            point = next((each for each in found if each is not None), None)
+            if point is not None and self.is_affordable(point):
+                small.append(point)
+        return [self.example, *(point for point in small if point != self.example)]
+
+
+def conditions_on_dims(guards: Sequence[Guard]) -> tuple[Condition, ...]:
+    return tuple(guard.outcome for guard in guards if not guard.is_on_values)

@@ -1,0 +1,205 @@
+"""What runs when the model's code calls a function.
+
+A function of the model's gets its hooks. A few of Python's get a version that keeps stand-ins. Any other
+cannot be looked into, so it is handed nothing that the trace has put off.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import logging
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from hlo_export.capture.tracing import deferred, keys, randomness
+from hlo_export.capture.tracing.call_log import unlogged
+from hlo_export.capture.tracing.frames import is_model_file, is_our_file
+from hlo_export.capture.tracing.numbers import Number
+from hlo_export.capture.tracing.python_functions import conversion_for, inspection_for
+from hlo_export.capture.tracing.tensors import Traced
+from hlo_export.capture.tracing.unknown import Unknown
+
+if TYPE_CHECKING:
+    from hlo_export.capture.tracing.tracer import Tracer
+
+_MEMOISED = type(functools.cache(len))
+_TAKE_A_KEY = frozenset("get pop setdefault discard remove move_to_end __getitem__ __contains__".split())
+_STORE_A_KEY = frozenset({"add", "__setitem__"})
+_NAME_AN_ATTRIBUTE = (getattr, hasattr, setattr, delattr)
+_HASH_THEIR_ITEMS = (set, frozenset, dict, collections.OrderedDict, collections.Counter)
+_IGNORE_ORDER = (len, sorted, min, max, sum, any, all, bool)
+
+# These only keep or print their arguments, take symbolic tests as they are, or look at the caller's frame.
+_LEFT_ALONE = (
+    print,
+    warnings.warn,
+    str,
+    repr,
+    format,
+    callable,
+    next,
+    torch.autograd.profiler.record_function,
+)
+_LEFT_ALONE += (torch._assert, torch.cond, torch.tensor, torch.as_tensor, torch.full)  # type: ignore[assignment]
+_LEFT_ALONE += (super, locals, globals, vars, dir, eval, exec, sys._getframe)  # type: ignore[assignment]
+_METHODS_LEFT_ALONE = frozenset("append appendleft extend insert clear format join write new_tensor".split())
+
+
+def _is_one_of(callee: Any, functions: tuple[Any, ...]) -> bool:
+    return any(callee is function for function in functions)
+
+
+def replacement(tracer: Tracer, callee: Any) -> Any:
+    """Return the function to call in place of `callee`, which is most often `callee` itself."""
+    function = callee.__func__ if type(callee) is types.MethodType else callee
+    if type(function) is types.FunctionType:
+        if is_model_file(function.__code__.co_filename):
+            tracer.patches.instrument(function)
+            return callee
+        if is_our_file(function.__code__.co_filename):
+            return callee
+    if not callable(callee) or isinstance(callee, Unknown):
+        return callee
+    if type(function) is _MEMOISED:
+        return functools.partial(_call_memoised, tracer, callee)
+    if found := inspection_for(callee) or _on_keys(tracer, callee) or randomness.replacement(tracer, callee):
+        return found
+    if callee is map:
+        return lambda function, *rest, **options: map(replacement(tracer, function), *rest, **options)
+    if type(callee) is functools.partial:
+        return functools.partial(replacement(tracer, callee.func), *callee.args, **callee.keywords)
+    if callee is torch.cond:
+        return _cond
+    if tracer.has_deferred and not _takes_deferred(callee):
+        return functools.partial(_call_opaque, tracer, callee)
+    return conversion_for(callee) or callee
+
+
+def _takes_deferred(callee: Any) -> bool:
+    name = getattr(callee, "__name__", "")
+    if isinstance(callee, torch.nn.Module):
+        code = getattr(type(callee).forward, "__code__", None)
+        return code is not None and is_model_file(code.co_filename)
+    if isinstance(callee, type):
+        file = getattr(sys.modules.get(callee.__module__), "__file__", None)
+        if issubclass(callee, BaseException) or (file and is_model_file(file)):
+            return True
+    if name in _METHODS_LEFT_ALONE and getattr(callee, "__self__", None) is not None:
+        return True
+    is_check = isinstance(name, str) and name.startswith("_check") and callee is getattr(torch, name, None)
+    return is_check or _is_one_of(callee, _LEFT_ALONE)
+
+
+def _call_opaque(tracer: Tracer, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function without hooks, on arguments in which nothing is put off."""
+    owner = getattr(callee, "__self__", None)
+    if (
+        isinstance(owner, logging.Logger | logging.LoggerAdapter)
+        or getattr(callee, "__module__", "") == "logging"
+    ):
+        return callee(*(0 if isinstance(x, Unknown) else x for x in args), **kwargs)
+    if (unknown := deferred.find_unknown(args, kwargs, owner)) is not None:
+        return unknown.passed_to(callee, kwargs)
+    if isinstance(owner, (str, list, tuple, set, frozenset)):
+        owner = deferred.with_plain_keys(tracer, deferred.settled(tracer, owner))
+        callee = getattr(owner, callee.__name__)
+    if callee is len:  # which sees no members
+        args = tuple(deferred.settled(tracer, x) if isinstance(x, str) else x for x in args)
+    else:
+        args, kwargs = deferred.settled(tracer, (args, kwargs))
+    if not _is_one_of(callee, _IGNORE_ORDER):
+        sees_hashes = isinstance(owner, set | frozenset)
+        args = tuple(_in_true_order(tracer, x, sees_hashes) for x in args)
+    return (conversion_for(callee) or callee)(*args, **kwargs)
+
+
+def _in_true_order(tracer: Tracer, value: Any, sees_hashes: bool) -> Any:
+    if sees_hashes or (isinstance(value, set | frozenset) and len(value) > 1):
+        return deferred.with_plain_keys(tracer, value)
+    return value
+
+
+def _call_memoised(tracer: Tracer, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A function under `lru_cache` runs each time that it is given a stand-in, and its cache stays clean."""
+    function = callee.__wrapped__
+    tracer.exploration.skip_in_logs(function)
+    given = list(deferred.nested_members((args, kwargs)))
+    if not any(isinstance(x, Number | Traced | Unknown) or tracer.texts.is_unresolved(x) for x in given):
+        return callee(*args, **kwargs)
+    if type(callee) is types.MethodType:
+        function = types.MethodType(function, callee.__self__)
+    draws = tracer.b.draws
+    result = replacement(tracer, function)(*args, **kwargs)
+    if tracer.b.draws != draws:
+        raise tracer.b.refusal("the model caches random numbers for each size", "draw them once, as a buffer")
+    return result
+
+
+def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
+    """A test on sizes is a guard, so that what each side needs of the sizes binds only there."""
+    if isinstance(pred, bool):
+        return _cond_branch(true_fn if pred else false_fn, operands)
+    return torch.cond(pred, true_fn, false_fn, operands)
+
+
+@unlogged
+def _cond_branch(function: Callable[..., Any], operands: Any) -> Any:
+    return function(*operands)
+
+
+# Functions that hash a key
+
+
+def read_presence(value: Any) -> None:
+    """The model asks whether an entry exists, and `value` is what the entry holds."""
+    if isinstance(value, Unknown):
+        value.read_identity()
+
+
+def _on_keys(tracer: Tracer, callee: Any) -> Callable[..., Any] | None:
+    if _is_one_of(callee, _NAME_AN_ATTRIBUTE):
+        return functools.partial(_by_attribute_name, tracer, callee)
+    if _is_one_of(callee, _HASH_THEIR_ITEMS):
+        return functools.partial(_with_items, tracer, callee, set() if callee is frozenset else callee())
+    owner, name = getattr(callee, "__self__", None), getattr(callee, "__name__", "")
+    if name == "fromkeys" and isinstance(owner, type):
+        return lambda items, *value: callee(keys.distinct(tracer, items), *value)
+    if not isinstance(owner, keys.KEYED):
+        return None
+    if name in _TAKE_A_KEY or name in _STORE_A_KEY:
+        return functools.partial(_with_key, tracer, callee)
+    if name == "update" and isinstance(owner, dict | set):
+        return functools.partial(_with_items, tracer, callee, owner)
+    return None
+
+
+def _with_key(tracer: Tracer, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not args:
+        return method(**kwargs) if not tracer.has_deferred else _call_opaque(tracer, method, **kwargs)
+    container = method.__self__
+    own = keys.known_keys(container) if method.__name__ in _STORE_A_KEY else container
+    return method(keys.own_key(tracer, own, args[0]), *args[1:], **kwargs)
+
+
+def _with_items(tracer: Tracer, callee: Any, container: Any, /, *sources: Any, **named: Any) -> Any:
+    if len(sources) > 1:
+        sources = ([item for source in sources for item in source],)
+    return callee(*(keys.merged(tracer, container, source) for source in sources), **named)
+
+
+def _by_attribute_name(tracer: Tracer, callee: Any, owner: Any, name: Any, /, *rest: Any) -> Any:
+    if isinstance(owner, Unknown):
+        owner.read()
+    if tracer.texts and isinstance(name, str):
+        name = keys.own_key(tracer, {*dir(owner), *getattr(owner, "_modules", ())}, name)
+    if isinstance(owner, Number | Traced) and callee in (getattr, hasattr) and not owner.has_attribute(name):
+        owner = owner.kind() if isinstance(owner, Number) else torch.Tensor  # which lacks it too
+    if callee is hasattr and tracer.has_deferred:
+        read_presence(getattr(owner, name, None))
+    return callee(owner, name, *rest)

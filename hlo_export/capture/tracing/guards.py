@@ -1,0 +1,81 @@
+"""What a path records of the sizes, and what the paths of one model have in common."""
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hlo_export.capture.tracing.call_log import name_of_code
+from hlo_export.capture.tracing.handlers import Handlers
+from hlo_export.capture.tracing.signals import TooManyPaths
+from hlo_export.errors import ExportError
+from lowering.ir import Location
+from shape_inference import Condition, DimRange, negate
+
+MOST_PATHS = 256  # through the model, or through one call of a submodule whose paths are joined
+_MOST_PATHS_IN_ALL = 8 * MOST_PATHS
+LOOP_ADVICE = "work on the whole axis at once, use torch.while_loop, or narrow the Dim's range"
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A test that can go either way, with the side that a path took."""
+
+    test: Condition
+    taken: bool
+    location: Location
+    ops: int  # how many the graph had by then
+    context: Sequence[Condition]  # what was known by then
+    is_on_values: bool
+
+    @property
+    def outcome(self) -> Condition:
+        return self.test if self.taken else negate(self.test)
+
+    def flipped(self) -> "Guard":
+        return replace(self, taken=not self.taken)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A condition that the sizes must meet for the export to serve them."""
+
+    condition: Condition
+    location: Location
+    reason: str = ""
+    is_ours: bool = False  # whether the model itself may well run without it
+
+    @property
+    def origin(self) -> str:
+        return str(self.location) if self.location.file else ""
+
+
+@dataclass
+class Exploration:
+    """The settings for tracing the paths of one model, and what they have shown so far."""
+
+    dims: Collection[DimRange]
+    unnamed: Collection[str]
+    example_only: str = ""  # why tests on the Dims are not followed, and keep the example's side
+    joins_submodules: bool = False
+    unjoinable: set[int] = field(default_factory=set)  # the ids of submodules
+    verdicts: dict[Hashable, Any] = field(default_factory=dict)  # which the same guards lead to again
+    well_formed: set[Condition] = field(default_factory=set)
+    handlers: Handlers = field(default_factory=Handlers)
+    unlogged: set[tuple[str, str]] = field(default_factory=set)  # functions; see `call_log.unlogged`
+    forbidden: dict[str, ExportError] = field(default_factory=dict)  # see `Path.forbidden_name`
+    guards: list[Guard] = field(default_factory=list)  # all that were met
+    paths: dict[Hashable, Sequence[Guard]] = field(default_factory=dict)  # see `note_path`
+
+    def note_path(self, guards: Sequence[Guard]) -> None:
+        """Note a path that got to the end of the model or of a submodule."""
+        self.paths[tuple((guard.outcome, guard.location) for guard in guards)] = list(guards)
+        if len(self.paths) > _MOST_PATHS_IN_ALL:
+            raise TooManyPaths
+
+    def skip_in_logs(self, function: Any) -> None:
+        if hasattr(function, "__code__"):
+            self.unlogged.add(name_of_code(function.__code__))
+
+    def start_again(self) -> None:
+        self.guards = []
+        self.paths = {}

@@ -1,0 +1,238 @@
+"""Carrying Python's values from call to call: numbers, flags, and tensors that start as None or in a list.
+
+Numbers and tensors travel in state tensors. All else about the carried places, such as which are None, how
+long a list is and what a flag says, is their layout. The state `phase` tells which layout they have, and a
+call starts with a branch on it.
+"""
+
+import collections
+import dataclasses
+import enum
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+
+from hlo_export.capture.snapshot import ABSENT, PLAIN, Route, Snapshot, entries, name_of, refill
+from hlo_export.capture.tracing import keys, reals
+from hlo_export.capture.tracing.numbers import Float, kind_of
+from hlo_export.capture.tracing.signals import NewState, Signal
+from hlo_export.capture.tracing.tracer import Tracer
+from lowering.aten.internals import pytree
+from lowering.aten.refs import Ref
+from lowering.ir import Tensor, dtypes
+from shape_inference import DimRange, Size, le
+from shape_inference.dims import LONGEST_AXIS
+
+PHASE = "phase"
+_MOST_LAYOUTS = 8
+_MOST_WIDENINGS = 8
+_CONSTANTS = (*PLAIN, enum.Enum, torch.dtype, torch.device)
+_CHANGED_IN_PLACE = (list, dict, collections.deque)
+
+
+class CannotCarry(Signal):
+    def __init__(self, route: Route, reason: str) -> None:
+        super().__init__()
+        self.route = route
+        self.reason = reason
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One state tensor."""
+
+    name: str
+    kind: Any  # int, float, or a tensor's dtype
+    shape: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    key: Any  # which tells it from any other, as `==` would not tell True from 1.0
+    value: Any = dataclasses.field(compare=False)
+
+
+Layout = tuple[tuple[Any, tuple[Slot | Constant, ...]], ...]  # a pytree spec and its leaves, for each place
+
+
+class Variables:
+    def __init__(self, snapshot: Snapshot, routes: Sequence[Route] = ()) -> None:
+        self._snapshot = snapshot
+        self.routes = list(routes)
+        self._names: dict[Slot, str] = {}
+        self.initial: dict[str, np.ndarray] = {}  # by the state's name
+        self._ranges: dict[Slot, tuple[int | None, int | None]] = {}  # of the ints
+        self._widenings: collections.Counter[Slot] = collections.Counter()
+        self._shares_memory = False
+        self._is_written = False
+        layout, values = self._described(None)
+        self._layouts = [layout]
+        for slot, value in values.items():
+            self._add(slot, value)
+
+    # Describing what the places hold
+
+    def _value_at(self, route: Route) -> Any:
+        """A class's attribute is the first value of an instance's."""
+        value, holder = self._snapshot.at(route), self._snapshot.at(route[:-1])
+        if value is ABSENT and isinstance(route[-1], str) and not isinstance(holder, dict):
+            return getattr(type(holder), route[-1], ABSENT)
+        return value
+
+    def _described(self, tracer: Tracer | None) -> tuple[Layout, dict[Slot, Any]]:
+        layout, values = [], {}
+        for route in self.routes:
+            value = self._value_at(route)
+            paths, spec = pytree.tree_flatten_with_path(
+                value, is_leaf=lambda x: _has_symbolic_keys(tracer, x)
+            )
+            leaves = []
+            for path, leaf in paths:
+                name = name_of(route) + re.sub(r"\W+", ".", pytree.keystr(path)).rstrip(".")
+                leaves.append(part := self._part(tracer, route, name, leaf))
+                if isinstance(part, Slot):
+                    values[part] = leaf
+            layout.append((spec, tuple(leaves)))
+        return tuple(layout), values
+
+    def _part(self, tracer: Tracer | None, route: Route, name: str, leaf: Any) -> Slot | Constant:
+        if isinstance(leaf, torch.Tensor):
+            shape = tracer.read(leaf).shape if tracer else leaf.shape
+            sizes = tuple(tracer.b.settled(size) if tracer else size for size in shape)
+            if not all(isinstance(size, int) for size in sizes):
+                raise CannotCarry(route, "its shape depends on the inputs")
+            return Slot(name, leaf.dtype, sizes)
+        if kind_of(leaf) in (int, float) or isinstance(leaf, np.float64):
+            return Slot(name, int if kind_of(leaf) is int else float)
+        if isinstance(leaf, torch.SymBool):
+            leaf = bool(leaf)
+        if isinstance(leaf, _CONSTANTS) and not (tracer and tracer.texts.is_unresolved(leaf)):
+            return Constant((type(leaf), repr(leaf)), leaf)
+        is_unchanging = self._snapshot.has(leaf) and not isinstance(leaf, set | np.ndarray | bytearray)
+        if leaf is ABSENT or is_unchanging:
+            return Constant(id(leaf), leaf)
+        raise CannotCarry(route, f"it holds a {type(leaf).__name__}")
+
+    def _add(self, slot: Slot, value: Any = None) -> None:
+        name = slot.name
+        while name in (*self.initial, PHASE):
+            name += "_"
+        self._names[slot] = name
+        if slot.kind is float:
+            self.initial[name] = reals.float_to_array(float(value or 0.0))
+        elif slot.kind is int:
+            self.initial[name] = np.array(value or 0, np.int64)
+            self._ranges[slot] = value or 0, value or 0
+        else:
+            tensor = torch.zeros(slot.shape, dtype=slot.kind) if value is None else value.detach().clone()
+            self.initial[name] = dtypes.to_numpy(tensor.contiguous())
+
+    # One call
+
+    def load(self, tracer: Tracer) -> dict[str, Tensor]:
+        """Put stand-ins for the state in the model's places. Return the state's parameters, by name."""
+        b = tracer.b
+        parameters = {name: b.parameter(array.dtype, array.shape) for name, array in self.initial.items()}
+        index = 0
+        if PHASE in parameters:
+            dim = DimRange(b.sizes.fresh_name(PHASE), 0, len(self._layouts) - 1)
+            index = b.static(b.bind_size(parameters[PHASE], dim), "")
+        for route, (spec, leaves) in zip(self.routes, self._layouts[index], strict=True):
+            values = [
+                self._stand_in(tracer, part, parameters[self._names[part]])
+                if isinstance(part, Slot)
+                else part.value
+                for part in leaves
+            ]
+            self._put(route, pytree.tree_unflatten(values, spec))
+        return parameters
+
+    def _stand_in(self, tracer: Tracer, slot: Slot, parameter: Tensor) -> Any:
+        b = tracer.b
+        if slot.kind is float:
+            return tracer.number(reals.loaded_float(b, parameter))
+        if slot.kind is not int:
+            tracer.memory.variables.append(ref := Ref(parameter))
+            return tracer.wrap(ref, created_at=0)
+        low, high = self._ranges[slot]
+        if low is not None and low == high:
+            return low
+        name = b.sizes.fresh_name("state_" + re.sub(r"\W", "_", slot.name, flags=re.ASCII))
+        return tracer.number(b.bind_size(parameter, DimRange(name, low, high)))
+
+    def _put(self, route: Route, value: Any) -> None:
+        """A container keeps its identity, since others may refer to it."""
+        old = self._snapshot.at(route)
+        if type(old) is type(value) and isinstance(old, _CHANGED_IN_PLACE):
+            refill(old, entries(value))
+        else:
+            self._snapshot.put(route, value)
+
+    def store(self, tracer: Tracer, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the new state. Raises `NewState` if the places hold something that it has no room for."""
+        b = tracer.b
+        layout, values = self._described(tracer)
+        is_new = layout not in self._layouts
+        if is_new:
+            self._add_layout(layout, values)
+        sizes = {slot: tracer.lowered(value) for slot, value in values.items() if slot.kind is int}
+        if any([self._widen(tracer, slot, size) for slot, size in sizes.items()]) or is_new:  # noqa: C419
+            raise NewState
+        self._check_sharing(tracer, values)
+        state = dict(parameters)
+        for slot, value in values.items():
+            name = self._names[slot]
+            if slot.kind is float:
+                formula = value.formula if isinstance(value, Float) else sympy.Float(float(value))
+                state[name] = reals.stored_float(b, tracer.symbols, formula)
+            elif slot.kind is int:
+                state[name] = b.tensor(sizes[slot], torch.int64)
+            else:
+                state[name] = b.apply("reshape", [tracer.read(value)], shape=slot.shape)
+        if PHASE in state:
+            state[PHASE] = b.constant(self._layouts.index(layout), torch.int64)
+        return state
+
+    def _add_layout(self, layout: Layout, slots: Collection[Slot]) -> None:
+        if len(self._layouts) == _MOST_LAYOUTS:
+            changed = zip(self.routes, layout, self._layouts[0], strict=True)
+            route = next(route for route, new, first in changed if new != first)
+            raise CannotCarry(route, f"it takes over {_MOST_LAYOUTS} forms, as a list that grows does")
+        self._layouts.append(layout)
+        self.initial.setdefault(PHASE, np.zeros((), np.int64))
+        for slot in slots:
+            if slot not in self._names:
+                self._add(slot)
+
+    def _widen(self, tracer: Tracer, slot: Slot, size: Size) -> bool:
+        """Make the range of an int hold `size`, and return whether it grew. In the end it is open."""
+        low, high = self._ranges[slot]
+        domain = tracer.b.domain
+        is_below = low is not None and not domain.proves(le(low, size))
+        is_above = high is not None and not domain.proves(le(size, high))
+        if not (is_below or is_above):
+            return False
+        self._widenings[slot] += 1
+        least, most = domain.bounds(size) if self._widenings[slot] <= _MOST_WIDENINGS else (None, None)
+        if is_below:
+            low = least if least is not None and least > -LONGEST_AXIS else None
+        if is_above:
+            high = most if most is not None and most < LONGEST_AXIS else None
+        self._ranges[slot] = low, high
+        return True
+
+    def _check_sharing(self, tracer: Tracer, values: Mapping[Slot, Any]) -> None:
+        """State travels by value, so two places with one tensor stay alike only if it is never written."""
+        roots = [tracer.traced(x).content.ref.root for x in values.values() if isinstance(x, torch.Tensor)]
+        self._shares_memory |= len(set(roots)) < len(roots)
+        self._is_written |= any(ref.written for ref in tracer.memory.variables)
+        if self._shares_memory and self._is_written:
+            raise CannotCarry(self.routes[0], "two places share a tensor that is changed in place")
+
+
+def _has_symbolic_keys(tracer: Tracer | None, value: Any) -> bool:
+    return bool(tracer and isinstance(value, dict) and any(keys.is_symbolic(tracer, key) for key in value))
