@@ -167,18 +167,24 @@ class Dispatcher:
         if schemas.changes_only_shape(op):
             return result
         for target, value in zip(leaves_of(targets), leaves_of(read_all(result)), strict=False):
-            if target.parent:
-                self._require_fit(target.read(), value)
-            target.write(self.b.convert(value, target.read().dtype))
+            self._store(target, self.b.convert(value, target.read().dtype))
         if len(leaves_of(result)) > len(leaves_of(targets)):
             raise self._no_rule(op)
         return targets
 
-    def _require_fit(self, view: Tensor, value: Tensor) -> None:
+    def _store(self, target: Ref, value: Tensor) -> None:
         """Eager resizes an `out=` tensor. For a view, that overwrites whatever lies next in memory."""
-        fits = all_of(*map(eq, view.shape, value.shape))
-        if view.rank != value.rank or self.b.sizes.holds_for_example(fits) is False:
-            reason = f"it resizes a view, from {view} to {value}"
+        old = target.read()
+        if old.shape == value.shape:
+            target.write(value)
+            return
+        fits = all_of(*map(eq, old.shape, value.shape))
+        if old.rank == value.rank and self.b.sizes.holds_for_example(fits) is not False:
+            if target.parent:
+                self.b.agree([old], [value])
+            target.write(value)
+        elif target.parent and 0 not in target.root.read().shape:
+            reason = f"it resizes a view, from {old} to {value}"
             raise Unsupported(reason, "give out= the result's shape, or a tensor of its own")
-        for old, new in zip(view.shape, value.shape, strict=True):
-            self.b.same_size(old, new)
+        else:
+            target.resize(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lowering.ir import Tensor
+from lowering.ir import Tensor, Unsupported
 from lowering.library.views import View, write_through
 
 
@@ -15,6 +15,7 @@ class Ref:
         self._value, self.parent, self._view = value, parent, view
         self._base = parent.read() if parent else None  # what `_value` is a view of
         self._writes = 0
+        self._resizes: int = parent._resizes if parent else 0  # for a view, those before it was taken
 
     @property
     def root(self) -> Ref:
@@ -39,6 +40,8 @@ class Ref:
     def read(self) -> Tensor:
         if not self.root._writes or not self.parent or not self._view:
             return self._value
+        if self._resizes != self.parent._resizes:
+            raise Unsupported("a view is used after out= has resized its tensor", "take the view afterwards")
         if (base := self.parent.read()) is not self._base:
             if base.builder.in_region or base.builder.is_tentative:  # such a value cannot be kept
                 return self._view(base)
@@ -52,6 +55,12 @@ class Ref:
         else:
             self._writes += 1
         self._value = value
+
+    def resize(self, value: Tensor) -> None:
+        """Write a value of another shape, which the views that were taken before do not fit."""
+        self.parent = None
+        self._resizes += 1
+        self.write(value)
 
 
 def map_leaves(change: Any, value: Any) -> Any:

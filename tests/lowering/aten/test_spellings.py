@@ -60,8 +60,19 @@ def test_a_view_that_out_would_resize_is_refused():
         Case(lambda x: torch.arange(3, out=x[0, :0]), X).export()
 
 
+def test_a_view_from_before_out_was_resized_is_refused():
+    def function(x):
+        flat = x.new_zeros(6)
+        leading = flat[:2]
+        torch.outer(x, x[:2], out=flat)
+        return leading + 1
+
+    with pytest.raises(hlo_export.ExportError, match="after out= has resized"):
+        Case(function, f32(3)).export()
+
+
 def test_out_in_an_exported_program():
-    case = Case(lambda x: x + torch.arange(4, out=x.new_empty(0)), f32(4))
+    case = Case(lambda x: x + torch.arange(4, out=torch.tensor([]).to(x.device)), f32(4))
     program = hlo_export.export_to_stablehlo(torch.export.export(case.module, (torch.ones(4),)))
     assert program(torch.zeros(4)).tolist() == [0, 1, 2, 3]
 

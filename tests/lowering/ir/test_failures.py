@@ -84,6 +84,15 @@ def with_an_int(table, x):
     return torch.while_loop(lambda count, total: count < x[0], step, (0, torch.tensor(0)))[1]
 
 
+def at_a_size(table, x):
+    return torch.cond(x[0] > 0, lambda: table[x.shape[0]] + 0, lambda: table[0] + 0)
+
+
+def from_an_outer_int(table, x):
+    start = x[-1].item()
+    return torch.cond(x[0] > 0, lambda: table.narrow(0, start, 2) + 0, lambda: table[:2] + 0)
+
+
 def after_an_if_on_a_value(table, x):
     return look_up(table, x) if x[0] > 0 else x.clamp(0, 3)
 
@@ -113,6 +122,8 @@ CASES = {
     in_an_associative_scan: ([([3, 0], [3, 3]), ([9], [9])], [([3, 1], look_up)]),
     nested: ([([1, 50, 0], [2, 50, 0])], [([1, 50, 3], look_up)]),
     with_an_int: ([([3], 6), ([0], 0)], [([4], with_an_int)]),
+    at_a_size: ([([1, 0], 3), ([0] * 6, 1)], [([1] * 4, at_a_size)]),
+    from_an_outer_int: ([([1, 2], [3, 0]), ([0, 9], [1, 2])], [([1, 3], from_an_outer_int)]),
     after_an_if_on_a_value: ([([0, 9], [0, 3]), ([1], [2])], [([1, 9], look_up)]),
     after_an_if_on_a_size: ([([0, 9], [1, 0]), ([0, 1, 2], [1, 2, 3])], [([0, 9, 0], look_up)]),
     in_a_loop_after_an_if: ([([5, 9], [5, 9]), ([1, 0, 0], [2, 1, 1])], [([1, 9, 0], look_up)]),
@@ -122,7 +133,7 @@ CASES = {
 
 def line_of(function):
     lines, first = inspect.getsourcelines(function)
-    return first + next((i for i, line in enumerate(lines) if "_check" in line), 1)
+    return first + next((i for i, line in enumerate(lines) if "_check" in line), len(lines) - 1)
 
 
 def assert_fails_as_eager(run, function, knows_lines=True):

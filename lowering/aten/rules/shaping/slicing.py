@@ -10,7 +10,7 @@ from lowering.aten.rules.common import checked_index, element
 from lowering.aten.rules.shaping.views import as_strided, diagonal
 from lowering.ir import Builder, RuntimeScalar, Tensor, Unsupported
 from lowering.library.views import write_through
-from shape_inference import Size, all_of, ceildiv, eq, floordiv, le, lt, maximum, minimum, mod
+from shape_inference import Condition, Size, all_of, ceildiv, eq, floordiv, le, lt, maximum, minimum, mod
 
 _END = 2**62  # what PyTorch passes for an open end is at least this
 _PARTS = "the number of parts"
@@ -21,6 +21,11 @@ def _from_start(b: Builder, position: Size, size: Size) -> Size:
     if b.sizes.proves(le(0, position)):
         return position
     return position + size * b.sizes.simplify(minimum(maximum(-position, 0), 1))
+
+
+def _may_require(b: Builder, in_range: Condition) -> bool:
+    """A slice must be in range even in a region that does not run, whereas a gather fails only if it runs."""
+    return not b.in_region or b.sizes.proves(in_range)
 
 
 def _clamped(b: Builder, position: Any, size: Size, default: Size) -> Size:
@@ -44,22 +49,25 @@ def slice_(b: Builder, x: Tensor, dim: int, start: Any, end: Any, step: Size) ->
 @rule(aten.select.int, aten.select_copy.int)
 def select(b: Builder, x: Tensor, dim: int, index: Any) -> Tensor:
     axis, size = dim % x.rank, x.shape[dim]
-    if isinstance(index, RuntimeScalar) or b.sizes.example(index) is None:
-        return b.take(x, checked_index(b, b.tensor(index, torch.int64), size, from_end=True), axis)
-    b.require(all_of(le(-size, index), lt(index, size)), "the index is out of range")
-    return element(b, x, axis, _from_start(b, index, size))
+    if not isinstance(index, RuntimeScalar):
+        in_range = all_of(le(-size, index), lt(index, size))
+        if b.sizes.example(index) is not None and _may_require(b, in_range):
+            b.require(in_range, "the index is out of range")
+            return element(b, x, axis, _from_start(b, index, size))
+    return b.take(x, checked_index(b, b.tensor(index, torch.int64), size, from_end=True), axis)
 
 
 @rule(aten.narrow, aten.narrow_copy)
 def narrow(b: Builder, x: Tensor, dim: int, start: Any, length: Size) -> Tensor:
     axis, size = dim % x.rank, x.shape[dim]
-    if isinstance(start, Tensor | RuntimeScalar):
-        start = b.reshape(b.tensor(start, torch.int64), [])
-        places = b.iota([length], dtype=torch.int64) + b.select(start < 0, start + size, start)
-        return b.take(x, checked_index(b, places, size), axis)
-    start = _from_start(b, start, size)
-    b.require(all_of(le(0, start), le(0, length), le(start + length, size)), "the part is out of range")
-    return b.slice_axis(x, axis, start, start + length)
+    if not isinstance(start, Tensor | RuntimeScalar):
+        first = _from_start(b, start, size)
+        if _may_require(b, in_range := all_of(le(0, first), le(0, length), le(first + length, size))):
+            b.require(in_range, "the part is out of range")
+            return b.slice_axis(x, axis, first, first + length)
+    start = b.reshape(b.tensor(start, torch.int64), [])
+    places = b.iota([length], dtype=torch.int64) + b.select(start < 0, start + size, start)
+    return b.take(x, checked_index(b, places, size), axis)
 
 
 @rule(aten.split_with_sizes, aten.split_with_sizes_copy, aten.split.sizes, aten.unsafe_split_with_sizes)
