@@ -5,15 +5,17 @@ from typing import Any, Protocol
 
 import torch
 
+from lowering.aten.context import Context
 from lowering.aten.internals import pytree
 from lowering.aten.refs import leaves_of, read_all, refer_to_all
 from lowering.aten.rules.common import element
 from lowering.aten.rules.indexing.items import item
 from lowering.aten.rules.indexing.masks import size_from
-from lowering.ir import Builder, Tensor, Unsupported
+from lowering.ir import Builder, Graph, Tensor, Trait, Unsupported
 from lowering.ir.failures import add_branch
 from lowering.library.scans import counted_loop
-from shape_inference import Size, le, maximum
+from shape_inference import Condition, Size, le, maximum
+from shape_inference.conditions import Comparison, condition_names
 
 Subgraph = Any  # an FX graph, or a Python function
 
@@ -63,6 +65,35 @@ def _flag(b: Builder, value: Any) -> Tensor:
     return b.reshape(b.tensor(value, torch.bool), [])
 
 
+def _open_needs(b: Builder, regions: Sequence[Graph]) -> list[Condition]:
+    """What the shapes in `regions` need of sizes that depend on values, as in `x[a] + x[b]` for two masks.
+
+    Consumers work out shapes even in a region that does not run, so these cannot be checks inside it.
+    """
+    needs: dict[Condition, None] = {}
+    for op in (op for region in regions for op in region.walk() if op.definition.shape):
+        for need in op.definition.conditions([x.shape for x in op.operands], op.attributes):
+            if op.has(Trait.RESIZES) or (isinstance(need, Comparison) and need.relation == "=="):
+                needs[need] = None
+    on_values = [need for need in needs if b.sizes.depends_on_values(condition_names(need))]
+    return [need for need in on_values if not b.sizes.proves(need)]
+
+
+def _require_outside(b: Builder, results: Sequence[Tensor]) -> None:
+    """For the loop or branch that gives `results`."""
+    if results and (op := results[0].made_by("while", "if")):
+        for need in _open_needs(b, op.regions):
+            b.require(need)
+
+
+def _side_of_this_path(b: Context, test: Tensor) -> bool | None:
+    """None where both sides must stay in the graph. Only a tracer can follow each on a path of its own."""
+    try:
+        return None if b.in_region else b.branch(test)
+    except Unsupported:
+        return None
+
+
 def _cond(driver: Driver, test: Any, if_true: Subgraph, if_false: Subgraph, operands: Any) -> Any:
     b, test, operands = driver.b, read_all(test), read_all(operands)
     if isinstance(test, bool):
@@ -74,6 +105,8 @@ def _cond(driver: Driver, test: Any, if_true: Subgraph, if_false: Subgraph, oper
         return _as_tensors(b, [x for x in outcomes[-1] if x is not None])
 
     regions = [b.region([], lambda graph=graph: trial(graph)) for graph in (if_true, if_false)]
+    if _open_needs(b, regions) and (side := _side_of_this_path(b, test)) is not None:
+        return refer_to_all(_run(driver, if_true if side else if_false, operands))
     twins = zip(regions[0].results, regions[1].results, strict=True)
     pairs = [list(zip(x.shape, y.shape, strict=True)) for x, y in twins]
     # Results whose shapes differ leave the branches padded to the larger, and are cropped outside.
@@ -82,6 +115,7 @@ def _cond(driver: Driver, test: Any, if_true: Subgraph, if_false: Subgraph, oper
         with b.inside(region):
             region.results = [_padded(b, x, room) for x, room in zip(region.results, rooms, strict=True)]
     results = add_branch(b, test, regions)
+    _require_outside(b, results)
     cropped = [
         b.slice(x, [0] * x.rank, [_chosen_size(b, test, *pair) for pair in shapes])
         for x, shapes in zip(results, pairs, strict=True)
@@ -113,6 +147,7 @@ def _while_loop(driver: Driver, test: Subgraph, step: Subgraph, carried: Any, ot
         lambda *values: _flag(b, body(test, values)[0]),
         lambda *values: _as_tensors(b, body(step, values)),
     )
+    _require_outside(b, results)
     return refer_to_all(_like(b, results, carried))
 
 
@@ -130,7 +165,9 @@ def _sweep(
         pairs = zip(values[count:], results[count:], strict=True)
         return results[:count] + [b.update_slice(s, b.unsqueeze(y, 0), [i, *[0] * y.rank]) for s, y in pairs]
 
-    return list(counted_loop(b, length, [*carried, *stacks], advance))
+    results = counted_loop(b, length, [*carried, *stacks], advance)
+    _require_outside(b, results)
+    return list(results)
 
 
 def _scan(driver: Driver, step: Subgraph, initial: Any, rows: Any, others: Any) -> Any:

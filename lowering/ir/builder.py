@@ -543,8 +543,7 @@ class Builder:
             failures.drop_checks(body)
             self._bodies_that_check.add(body)
         if body in self._bodies_that_check:
-            decompose(
-                *operands
-            )  # a kernel may replace the body, so its checks go outside; the rest is pruned
+            # A kernel may replace the body, so its checks are made outside. The rest of this is pruned.
+            decompose(*operands)
         types = [(x.element, x.shape) for x in body.results]
         return self.append("composite", operands, {"name": name, **attributes}, types, [body])

@@ -32,7 +32,7 @@ _OPS = frozenset(_spelt_out(_OP_NAMES))
 
 def is_stock(program: ExportedProgram) -> bool:
     """Whether the model is made only of those layers, and its graph only of their own calls."""
-    seen = set()
+    seen: set[str] = set()
     for node in program.graph.nodes:
         if node.op != "call_function" or node.target is operator.getitem:
             continue

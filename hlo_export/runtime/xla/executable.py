@@ -7,11 +7,16 @@ import numpy as np
 
 from hlo_export.errors import InputError
 from hlo_export.runtime.xla.devices import Device
-from lowering.ir import Graph, Module
+from lowering.ir import Graph, Module, Op, splat_value
 from lowering.mlir.bytecode import to_native
 from lowering.passes.padding import dynamic_positions, pad_to_bounds
 from lowering.passes.refine import refine
 from shape_inference import Shape
+
+
+def _failure(check: Op) -> InputError:
+    lines = [f"{check.location.op or 'the model'}: {check.attributes['message']}"]
+    return InputError("\n  ".join(lines + check.location.excerpt()))
 
 
 class Executable:
@@ -29,6 +34,9 @@ class Executable:
         device: Device,
     ) -> None:
         module = refine(module, dims)
+        for op in module.main.ops:  # with sizes that fail a check, the ops after it may be ill formed
+            if op.name == "check" and splat_value(op.operands[0]) == 0:
+                raise _failure(op)
         self._device, self._ports, self._kept = device, module.ports, set(reuses.values())
         self._input_bounds: dict[int, Shape] = {}
         self._cropped: list[int] = []
@@ -58,8 +66,7 @@ class Executable:
         outputs, true_shapes, flags = results.outputs, results.extra, results.extra[len(self._cropped) :]
         for check, ok in zip(self._checks, flags, strict=True):
             if not ok:
-                lines = [f"{check.location.op or 'the model'}: {check.attributes['message']}"]
-                raise InputError("\n  ".join(lines + check.location.excerpt()))
+                raise _failure(check)
         for position, shape in zip(self._cropped, true_shapes, strict=False):
             outputs[position] = device.resized(outputs[position], shape.tolist())
         return outputs

@@ -93,6 +93,20 @@ def from_an_outer_int(table, x):
     return torch.cond(x[0] > 0, lambda: table.narrow(0, start, 2) + 0, lambda: table[:2] + 0)
 
 
+def multiply(x, y):
+    return (x * y).sum()
+
+
+def with_two_counts(table, x):
+    high, low = x[x > 0], x[x < 5]
+    return torch.cond(x[0] > 1, lambda: multiply(high, low), lambda: high.sum())
+
+
+def with_two_counts_in_a_loop(table, x):
+    high, low = x[x > 0], x[x < 5]
+    return map_rows(lambda row: row + (high * low).sum(), x)
+
+
 def after_an_if_on_a_value(table, x):
     return look_up(table, x) if x[0] > 0 else x.clamp(0, 3)
 
@@ -124,6 +138,8 @@ CASES = {
     with_an_int: ([([3], 6), ([0], 0)], [([4], with_an_int)]),
     at_a_size: ([([1, 0], 3), ([0] * 6, 1)], [([1] * 4, at_a_size)]),
     from_an_outer_int: ([([1, 2], [3, 0]), ([0, 9], [1, 2])], [([1, 3], from_an_outer_int)]),
+    with_two_counts: ([([2, 3], 13), ([1, 2, 0], 3), ([2, 0, 0], 4)], [([2, 3, 0], multiply)]),
+    with_two_counts_in_a_loop: ([([2, 3], [15, 16])], [([2, 3, 0], with_two_counts_in_a_loop)]),
     after_an_if_on_a_value: ([([0, 9], [0, 3]), ([1], [2])], [([1, 9], look_up)]),
     after_an_if_on_a_size: ([([0, 9], [1, 0]), ([0, 1, 2], [1, 2, 3])], [([0, 9, 0], look_up)]),
     in_a_loop_after_an_if: ([([5, 9], [5, 9]), ([1, 0, 0], [2, 1, 1])], [([1, 9, 0], look_up)]),
@@ -190,6 +206,12 @@ def test_a_rule_may_check_inside_a_composite():
     assert program(torch.tensor([3.0, 4.0])).tolist() == [5, 7]
     with pytest.raises(InputError, match="must be positive"):
         program(torch.tensor([3.0, 2.0]))
+
+
+def test_an_int_that_puts_a_slice_out_of_range_is_an_input_error():
+    model = Function(lambda x, at: x.narrow(0, at.item(), 2))
+    with pytest.raises(InputError, match="out of range"):
+        hlo_export.export_to_stablehlo(model, (TABLE, TABLE[0]))(TABLE, torch.tensor(9))
 
 
 def test_a_start_beyond_32_bits_is_out_of_range():
