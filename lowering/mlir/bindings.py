@@ -20,7 +20,8 @@ FORMAT, DIMS, METADATA, SEAL = (f"hlo_export.{key}" for key in ("format", "dims"
 NAME, SHAPE, WEIGHT, INITIAL = (f"hlo_export.{key}" for key in ("name", "shape", "weight", "initial"))
 SIZES, BINDS, CHECK, KIND = (f"hlo_export.{key}" for key in ("sizes", "binds", "check", "kind"))
 REQUIREMENTS, HIDES = "hlo_export.requirements", "hlo_export.hides"
-CALLING = "calling"  # the key in METADATA
+CALLING, LEAST_PRECISION = "calling", "least_precision"  # keys in METADATA
+PRECISIONS = ("default", "high", "highest")
 FORMAT_VERSION = 1
 
 

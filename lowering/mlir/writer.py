@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,22 @@ import numpy as np
 from lowering.ir import INT64, Graph, Location, Module, Op
 from lowering.ir.paths import portable_sizes
 from lowering.mlir import bindings
-from lowering.mlir.bindings import elements, integer, ir, tensor_type, text, to_location, to_record
+from lowering.mlir.bindings import (
+    PRECISIONS,
+    elements,
+    integer,
+    ir,
+    tensor_type,
+    text,
+    to_location,
+    to_record,
+)
 from lowering.mlir.scope import Scope
 from lowering.mlir.spelling import spell, spell_exactly, type_of
 from lowering.passes.exactness import Exactness
 from shape_inference import ExportError, SizeEnv, all_of, format_shape, le, symbol
 from shape_inference.solving import ShapeSolver
 
-PRECISIONS = ("default", "high", "highest")
 # The ops by which a model asks for a product. In any other, a product is our way to compute something else.
 _MODELS_PRODUCTS = re.compile(
     r"mm|mv|dot|matmul|linear(?!\dd)|einsum|inner|conv|attention|transformer|rnn|lstm|gru"
@@ -35,6 +43,9 @@ class Options:
 def write_module(module: Module, options: Options, attributes: Mapping[str, str] = {}) -> Any:
     if options.precision not in PRECISIONS:
         raise ExportError(f"precision must be one of {', '.join(PRECISIONS)}, not {options.precision!r}")
+    least = module.metadata.get(bindings.LEAST_PRECISION)
+    if least in PRECISIONS:
+        options = replace(options, precision=max(options.precision, least, key=PRECISIONS.index))
     result = ir.Module.create()
     _Writer(result, module.sizes, options).main(module)
     sizes = portable_sizes(module.sizes).to_json()

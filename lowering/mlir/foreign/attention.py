@@ -8,18 +8,16 @@ from lowering.library.norms import attention
 from lowering.passes.matching import Seen
 
 Places = Sequence[int | None]
-_ABSORBS_ANY_SCORE = -1e30
 _MOST_STEPS = 6
 
 
 @dataclass
 class _Scores:
-    """`scale * product + biases`, where the masks are true, and else a huge negative number."""
+    """`scale * product + biases`. A mask by `select` is no bias, since it also hides a NaN in a key."""
 
     product: Seen
     scale: float = 1
     biases: list[Seen] = field(default_factory=list)
-    masks: list[tuple[Seen, float, bool]] = field(default_factory=list)  # and whether true hides instead
 
 
 def _number(seen: Seen) -> float | None:
@@ -29,18 +27,16 @@ def _number(seen: Seen) -> float | None:
 def _scores(seen: Seen, steps: int = _MOST_STEPS) -> _Scores | None:
     if seen.value.made_by("dot_general"):
         return _Scores(seen)
-    if not steps or not (op := seen.value.made_by("multiply", "divide", "add", "select")):
+    if not steps or not (op := seen.value.made_by("multiply", "divide", "add")):
         return None
-    *masks, first, second = seen.operands(op.name)
+    first, second = seen.operands(op.name)
     for is_swapped, (inner, other) in enumerate([(first, second), (second, first)]):
         if (is_swapped and op.name == "divide") or not (found := _scores(inner, steps - 1)):
             continue
         number = _number(other)
-        if op.name == "add" and not found.masks:
+        if op.name == "add":
             found.biases.append(other)
-        elif op.name == "select" and number is not None and number <= _ABSORBS_ANY_SCORE:
-            found.masks.append((masks[0], number, bool(is_swapped)))
-        elif op.name in ("multiply", "divide") and number and not (found.biases or found.masks):
+        elif number and not found.biases:
             found.scale *= number if op.name == "multiply" else 1 / number
         else:
             continue
@@ -96,16 +92,13 @@ def as_attention(b: Builder, op: Op, x: Tensor, y: Tensor) -> Tensor | None:
             seen.arranged(b, [*lead, *last])
             for seen, last in ((queries, (row, depth)), (others, (keys, depth)), (values, (keys, column)))
         )
-        found = attention(b, query, key, value, _bias(b, scores, [*lead, row, keys], x), scores.scale)
+        found = attention(b, query, key, value, _bias(b, scores, [*lead, row, keys]), scores.scale)
         return Seen(found, (*lead, row, column)).spread(b, result.shape)
     return None
 
 
-def _bias(b: Builder, scores: _Scores, order: Places, like: Tensor) -> Tensor | None:
+def _bias(b: Builder, scores: _Scores, order: Places) -> Tensor | None:
     bias = None
     for term in scores.biases:
         bias = term.arranged(b, order) if bias is None else bias + term.arranged(b, order)
-    for mask, fill, hides in scores.masks:
-        kept, where = b.constant(0, like.element) if bias is None else bias, mask.arranged(b, order)
-        bias = b.select(where, fill, kept) if hides else b.select(where, kept, fill)
     return bias

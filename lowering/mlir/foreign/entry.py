@@ -18,7 +18,7 @@ from lowering.mlir import bindings
 from lowering.mlir.foreign import ops  # noqa: F401
 from lowering.mlir.foreign.idioms import find_idioms
 from lowering.mlir.foreign.importer import Importer, RequiringBuilder, obstacles_in, storage_of
-from lowering.mlir.foreign.syntax import Block, Source, Type
+from lowering.mlir.foreign.syntax import Block, Node, Source, Type
 from lowering.passes.declaring import declare, in_terms_of
 from shape_inference import (
     DimRange,
@@ -61,7 +61,16 @@ def import_module(source: Source, fixed: Mapping[int, tuple[str, np.ndarray]] = 
     except Unsupported as error:
         raise LoweringError([Obstacle(source.main.location, error.reason, error.fix)]) from None
     module = main.module(importer, graph, settled.sizes)
-    return find_idioms(declare(module, *main.dim_names(importer, module)))
+    return _with_precision(find_idioms(declare(module, *main.dim_names(importer, module))), nodes)
+
+
+def _with_precision(module: Module, nodes: Sequence[Node]) -> Module:
+    """Our products have no precision of their own, so all get the highest that the producer asked for."""
+    asked = {str(each).lower() for node in nodes for each in node.attributes.get("precision_config") or ()}
+    raised = [precision for precision in bindings.PRECISIONS[1:] if precision in asked]
+    if not raised:
+        return module
+    return dataclasses.replace(module, metadata={**module.metadata, bindings.LEAST_PRECISION: raised[-1]})
 
 
 def _settled(sizes: SizeEnv) -> Settlement:

@@ -17,7 +17,7 @@ from shape_inference.windows import window_count
 
 
 def _factors(b: Builder, node: Node, x: Tensor, y: Tensor) -> list[Tensor]:
-    """In the dtype that the sum is kept in. Consumers choose their own precision, by default the full one."""
+    """In the dtype that the sum is kept in. `entry.py` sees to the precision."""
     dtype = INT32 if dtype_of(node) == BOOL else dtype_of(node)
     for z in (x, y):
         if z.is_float and (dtype.kind in "iu" or z.element.itemsize > dtype.itemsize):

@@ -48,7 +48,10 @@ FOUND = {
     "mean over a Dim": ("mean", lambda x: x.mean(1)),
     "max pool": ("max_pool", lambda x: pooled(x, -jnp.inf, lax.max)),
     "average pool": ("avg_pool", lambda x: pooled(x, 0.0, lax.add) / 2),
-    "attention": ("attention", lambda x: nn.dot_product_attention(x, jnp.sin(x), x, is_causal=True)),
+    "attention": (
+        "attention",
+        lambda x: nn.dot_product_attention(x, jnp.sin(x), x, bias=x[:, None, None, :, 0, 0]),
+    ),
     "attention by hand": ("attention", attention_by_hand),
 }
 ALIKE = {
@@ -100,3 +103,16 @@ def test_same_padding_of_a_dynamic_axis_copies_nothing(stride):
         lambda x: lax.conv_general_dilated(x, KERNEL, (stride, stride), "SAME", dimension_numbers=layout)
     )
     assert model.report().ops.keys() & {"CONV_2D", "PAD", "PADV2", "TRANSPOSE"} == {"CONV_2D"}
+
+
+@pytest.mark.parametrize("junk", [np.nan, np.inf, 1e35])
+def test_a_masked_key_does_not_reach_the_result(junk):
+    def attend(x, keys):
+        return nn.dot_product_attention(x, keys, x, is_causal=True)[:, :-1]
+
+    x, keys = (drawn(np.random.default_rng(seed), (2, 5, 4, 8), np.float32) for seed in (0, 1))
+    keys[:, -1] = junk
+    program, wanted = hlo_export.load(exported(attend, "b, t, 4, 8", "b, t, 4, 8")), attend(x, keys)
+    assert np.isfinite(wanted).all()
+    for each in (program, converted(program)):
+        assert_same(each.run(x, keys), [wanted])

@@ -1,5 +1,7 @@
 """JAX functions, static and shape-polymorphic, on XLA and LiteRT."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -263,3 +265,11 @@ def test_large_numbers_in_a_size_of_an_unbounded_axis(function):
         for rows in (1, 2, 9):
             x = np.arange(rows * 3, dtype=np.float32).reshape(rows, 3)
             assert_same(file.run(x), [function(x)])
+
+
+@pytest.mark.parametrize("precision", ["default", "high", "highest"])
+def test_a_product_keeps_the_precision_that_it_asked_for(precision, tmp_path):
+    source = exported(lambda x: jnp.matmul(x, x.T, precision=precision), "n, 3")
+    hlo_export.load(source, dynamic_shapes=[{0: 2}]).save(tmp_path)
+    text = hlo_export.load(tmp_path).to_jax().mlir_module()
+    assert set(re.findall("HIGH(?:EST)?", text)) == {precision.upper()} - {"DEFAULT"}
