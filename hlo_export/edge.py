@@ -200,11 +200,14 @@ def _mode_in(config: Any) -> str | None:
 
 def _export(strict: bool, module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Program:
     """With litert-torch's names on its tensors."""
-    if strict:
-        traced = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=True)
-        program = hlo_export.export_to_stablehlo(traced, trust_small_sizes=True)
-    else:
+    try:
         program = hlo_export.export_to_stablehlo(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except ExportError:
+        if not strict:
+            raise
+        # Dynamo comes second, since it never sees what the model does at sizes 0 and 1.
+        traced = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=True)
+        program = hlo_export.export_to_stablehlo(traced)
     exported = boundary.without_input_writes(program.polymorphic)
     return Program(boundary.renamed(exported, *_names(program.signature, set(kwargs))))
 

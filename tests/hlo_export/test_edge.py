@@ -7,10 +7,10 @@ import pytest
 import torch
 from ai_edge_litert.interpreter import Interpreter
 from torch import nn
+from torch.export import Dim
 
 import hlo_export.edge as ai_edge_torch
 from hlo_export import ExportError, FormatError, ShapeError, TFLiteModel, to_tflite
-from tests.harness import OLD_TORCH
 from tests.harness.models import (
     BATCH,
     IMAGE_AXES,
@@ -43,7 +43,6 @@ def test_convert_call_export_and_load(tmp_path):
         edge(ids)
 
 
-@pytest.mark.xfail(OLD_TORCH, reason="torch 2.9's strict export refuses these Dims")
 def test_signatures_chain_and_outputs_are_tuples_or_dictionaries():
     model, (x,) = conv_net()[0], image()
     edge = (
@@ -159,3 +158,14 @@ def test_composite_markers_are_passed_over():
         library.impl("mark_tensor", lambda x, *place: x.clone(), "CompositeExplicitAutograd")
         marked = Fn(lambda x: torch.ops.litert_torch.mark_tensor(x, "test.twice", 0, "a", True) * 2)
         assert ai_edge_torch.convert(marked, (torch.ones(1),))(torch.ones(1)).item() == 2
+
+
+def test_a_strict_export_is_right_at_a_size_of_one():
+    model, shapes = Fn(lambda x: x + 1 if x.shape[0] == 1 else x * 3), ({0: Dim("n", min=1, max=8)},)
+    edge = ai_edge_torch.convert(model, (torch.ones(4),), dynamic_shapes=shapes, strict_export=True)
+    assert [edge(torch.ones(n)).tolist() for n in (1, 2)] == [[2], [3, 3]]
+
+
+def test_a_strict_export_takes_what_only_dynamo_traces():
+    model, x = Fn(lambda x: torch.from_numpy(np.sin(x.numpy()))), torch.randn(4)
+    np.testing.assert_allclose(ai_edge_torch.convert(model, (x,), strict_export=True)(x), model(x), atol=1e-6)
