@@ -105,6 +105,15 @@ def inputs_are_changed_in_place_and_results_share_no_memory():
 
 
 @check
+def an_input_that_changes_may_not_overlap_another():
+    x = torch.ones(8, device=DEVICE)
+    program = exported(lambda a, b: a.add_(1) + b, torch.ones(4), torch.ones(4))
+    assert_on_device(program(x[::2], x[1::2]), torch.full((4,), 3.0))
+    with pytest.raises(hlo_export.ShapeError, match="shares memory"):
+        program(x[:4], x[3:7])
+
+
+@check
 def views_empty_tensors_and_every_dtype_cross():
     for (
         name

@@ -35,6 +35,8 @@ def _as_input(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
         raise FormatError(f"{spec.name}: the file holds {array.dtype}, not numbers")
     converted = dtypes.to_array(array, spec.element)
     rounds = array.dtype.kind == "f" and dtypes.is_float(spec.element)
+    if rounds and np.any(np.isfinite(array) & ~np.isfinite(converted)):
+        raise FormatError(f"{spec.name}: has values that are too large for {spec.element}")
     if not (rounds or spec.element.kind == "c" or np.array_equal(converted, array)):
         raise FormatError(f"{spec.name}: has {array.dtype} values that do not fit {spec.element}")
     return converted

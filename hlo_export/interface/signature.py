@@ -1,6 +1,7 @@
 """What a program takes and returns, and checking a call against that."""
 
 import functools
+import types
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,19 @@ from shape_inference.solving import ShapeSolver
 SEED = "hlo_export.seed"  # the name of the state that random ops draw from
 GENERATION = "generation"  # the key of the notes that a program for generation carries
 _GROUPS = ("inputs", "state", "outputs")
+
+
+def _addresses(x: Any) -> np.ndarray:
+    """An array at the addresses of `x`, never to be read. A copy from a GPU would share nothing."""
+    if not dtypes.is_torch_tensor(x) or not (x.is_cpu or x.is_cuda) or not x.numel():
+        return dtypes.to_numpy(x)
+    interface = {
+        "data": (x.data_ptr(), True),
+        "shape": tuple(x.shape),
+        "strides": tuple(stride * x.element_size() for stride in x.stride()),
+        "typestr": f"|V{x.element_size()}",
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
 
 @dataclass(frozen=True)
@@ -161,7 +175,7 @@ class Signature:
         """A program writes its inputs at the end, so the others would not see the write, as in PyTorch."""
         if not self.calling.mutated_inputs:
             return
-        arrays = list(map(dtypes.to_numpy, tensors))
+        arrays = list(map(_addresses, tensors))
         for index in self.calling.mutated_inputs:
             for other, array in enumerate(arrays):
                 if other != index and np.shares_memory(arrays[index], array):

@@ -138,6 +138,7 @@ def test_a_hugging_face_folder(tmp_path):
         (["run", "net"], "needs input: float32"),
         (["run", "net", "nets.py"], "not a whole .npy"),
         (["run", "net", "pickled.npy"], "not a whole .npy"),
+        (["run", "net", "huge.npy"], "too large for float32"),
         (["run", "net", "image=an image.npy"], "is not one of input"),
         (["convert", "net.tflite", "-o", "x"], "already"),
         (["export", "nets:missing", "-o", "x"], "cannot load"),
@@ -150,6 +151,7 @@ def test_a_hugging_face_folder(tmp_path):
 def test_errors_are_short(folder, monkeypatch, args, message):
     monkeypatch.chdir(folder)
     np.save("pickled.npy", np.array([{}]))
+    np.save("huge.npy", np.full((1, 3, 2, 2), 1e300))
     output = run(*args, status=1)
     assert message in output and len(output.splitlines()) <= 5
 

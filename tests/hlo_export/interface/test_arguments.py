@@ -111,3 +111,14 @@ def test_a_dynamic_int_does_not_follow_the_default_dtype():
         assert program(ONES, 4).tolist() == [4, 4]
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_shared_memory_is_found_without_a_copy():
+    """A lazy conjugate needs a copy to become an array, as a tensor on a GPU does."""
+    x = torch.ones(8, dtype=torch.complex64)
+    program = hlo_export.export_to_stablehlo(
+        Function(lambda a, b: a.add_(1) + b), (x[:4].clone(), x[4:].clone())
+    )
+    assert program(x[::2], x[1::2].conj()).tolist() == [3] * 4
+    with pytest.raises(hlo_export.ShapeError, match="shares memory"):
+        program(x[:4], x[3:7].conj())
