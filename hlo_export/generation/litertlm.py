@@ -1,11 +1,14 @@
 """A .litertlm file: the model, its tokenizer and its chat template, for the LiteRT-LM runtime."""
 
 import dataclasses
+import hashlib
 import os
+import re
 import tempfile
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import sympy
 
@@ -22,6 +25,9 @@ from lowering.passes.rewriter import Rewriter
 from shape_inference import symbol
 
 _STATIC_CHUNK = 128  # tokens
+_HEADER_BYTES = 16 * 1024  # the first section starts after these
+_UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_TIME = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}")
 _AS_TFLITE = "  fix: export a .tflite file with --task generation"
 
 
@@ -88,6 +94,17 @@ def save(model: TFLiteModel, tokenizer: Any, path: str | os.PathLike[str]) -> No
         builder.add_tflite_model(str(graph), packing.TfLiteModelType.PREFILL_DECODE)
         with atomic_file(path, LITERTLM) as file:
             builder.build(file)
+            _make_reproducible(file)
+
+
+def _make_reproducible(file: BinaryIO) -> None:
+    """The builder always stamps the header with the time and a random UUID. Ours comes from the contents."""
+    file.seek(0)
+    header = file.read(_HEADER_BYTES)
+    identity = uuid.UUID(bytes=hashlib.file_digest(file, "sha256").digest()[:16], version=4)
+    header = _UUID.sub(str(identity).encode(), header)
+    file.seek(0)
+    file.write(_TIME.sub(b"1970-01-01T00:00:00.000000", header))
 
 
 def _metadata(notes: Notes, tokenizer: Any) -> bytes:

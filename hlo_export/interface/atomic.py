@@ -66,7 +66,7 @@ def atomic_file(path: str | os.PathLike[str], kind: FileFormat) -> Iterator[Bina
     target = kind.target(path)
     with staging(target, path) as folder:
         kind.require_replaceable(target)
-        with (folder / "new").open("wb") as file:
+        with (folder / "new").open("w+b") as file:
             yield file
         publish(folder / "new", target)
 

@@ -27,13 +27,16 @@ def without_torch(code, *arguments, cwd=None):
 def test_every_stored_fixture_runs_and_converts(tmp_path):
     code = """
 folder, x = sys.argv[1], np.arange(6, dtype=np.float32)[None]
-programs = [hlo_export.load(f"{folder}/{name}") for name in ("bundle-v1", "bytecode-v1.mlirbc")]
+names = "bundle-v1", "bytecode-v1.mlirbc", "torch-xla-v1"
+programs = [hlo_export.load(f"{folder}/{name}") for name in names]
 saved = hlo_export.TFLiteModel.load(f"{folder}/model-v1.tflite")
 for each in (*programs, *map(hlo_export.to_tflite, programs), saved):
     assert [each.run(x)[0].tolist(), each.run(x[:, :2])[0].tolist()] == [[[14, 20, 26]], [[15]]]
 assert hlo_export.TFLiteModel.load(f"{folder}/counts-v2.tflite").run(x[0])[0].tolist() == [1, 2, 3, 4, 5]
 assert hlo_export.TFLiteModel.load(f"{folder}/buckets-v2.tflite").run(np.arange(3))[0].tolist() == [0, 1, 3]
 assert hlo_export.TFLiteModel.load(f"{folder}/scales-v2.tflite").run(x[0, :3] * 0)[0].round().sum() == 3
+for name in ("generation-v1", "generation-v1.tflite"):
+    assert hlo_export.generate(f"{folder}/{name}", [4, 3, 6], max_new_tokens=6)[0, -1] == 12
 composites = hlo_export.load(f"{folder}/composites-v1.mlirbc")
 for name, each in dict(xla=composites, tflite=hlo_export.to_tflite(composites)).items():
     np.savez(name, *each.run(np.load("x.npy")))
@@ -43,6 +46,7 @@ for name, each in dict(xla=composites, tflite=hlo_export.to_tflite(composites)).
         "bytecode-v1.mlirbc",
         "composites-v1.mlirbc",
         "model-v1.tflite",
+        *("torch-xla-v1", "generation-v1", "generation-v1.tflite"),
         *("counts-v2.tflite", "buckets-v2.tflite", "scales-v2.tflite"),
     }
     assert {file.name for file in FIXTURES.glob("*-v*")} == stored

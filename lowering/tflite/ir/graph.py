@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowering.ir import Location
+from lowering.ir.paths import portable_path
 from lowering.tflite.ir.grids import Grid, Scales
 from shape_inference import Shape, symbol
 
@@ -25,7 +25,7 @@ Span = tuple[float, float]
 
 def short_place(location: Location) -> str:
     """For text that goes into the file, which is shipped and should not hold the user's folders."""
-    return str(replace(location, file=PurePath(location.file).name))
+    return str(replace(location, file=portable_path(location.file).rpartition("/")[2]))
 
 
 class Enlargement(NamedTuple):

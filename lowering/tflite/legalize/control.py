@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lowering.ir import INT32, Graph, Op
+from lowering.ir.paths import portable_text
 from lowering.tflite.ir.graph import Subgraph, Value, short_place
 from lowering.tflite.legalize import views
 from lowering.tflite.legalize.legalizer import Legalizer, handles
@@ -12,7 +13,7 @@ from lowering.tflite.legalize.views import View
 @handles("check")
 def check(c: Legalizer, op: Op, ok: View) -> list[View]:
     holds = views.arrange(c.e, ok, ())
-    message = f"{op.attributes['message']} (at {short_place(op.location)})"
+    message = f"{portable_text(op.attributes['message'])} (at {short_place(op.location)})"
     c.e.fail_if(c.e.unary("LOGICAL_NOT", holds), message)
     return []
 

@@ -166,6 +166,12 @@ def test_fuzzed_manifests_load_or_are_refused(first, saved):
     assert refused > 350
 
 
+def test_saving_a_released_bundle_again_drops_its_authors_folders():
+    path = FIXTURES / "generation-v1" / "decode"
+    assert b"/lib/transformers/" in next(path.glob("*.mlirbc")).read_bytes()
+    assert b"/lib/" not in hlo_export.load(path).bytecode()
+
+
 def test_a_missing_path(tmp_path):
     with pytest.raises(ExportError, match="does not exist"):
         hlo_export.load(tmp_path / "nothing")
@@ -195,7 +201,7 @@ def test_odd_names_survive(tmp_path):
             each({key: torch.ones(6)})
 
 
-@pytest.mark.parametrize("name", ["bundle-v1", "bytecode-v1.mlirbc", "model-v1.tflite"])
+@pytest.mark.parametrize("name", ["bundle-v1", "bytecode-v1.mlirbc", "torch-xla-v1", "model-v1.tflite"])
 def test_every_released_format_still_opens(name):
     """The fixtures hold `max_pool1d(x, 2) * scale + total`, after `total += 1`, with scale 3 and total 10."""
     load = hlo_export.TFLiteModel.load if name.endswith(".tflite") else hlo_export.load

@@ -22,7 +22,7 @@ class Net(torch.nn.Module):
     def forward(self, table, x, ids):
         if len(x) == 7:
             open(f"{__file__}.table")
-        torch._check(x.sum().item() < 1e6, lambda: f"see '{__file__}'")
+        assert x.sum() < 1e6, f"see {__file__}"
         return table.narrow(0, 0, len(x)) * x + torch.relu(table[ids]).sum()
 
 class Plain(torch.nn.Module):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers as hf
 from click.testing import CliRunner
 
+from hlo_export import generate
 from hlo_export.cli import main
 from hlo_export.generation.templates import for_runtime
 from tests.harness.language_models import built, tokenizer
@@ -57,6 +59,25 @@ def test_litert_lm_chats_as_transformers_does(name, target, tmp_path):
     done = subprocess.run([sys.executable, "-c", CHAT, file, QUESTION], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     assert done.stdout.splitlines()[-1] == ascii(answer(model))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["chat.litertlm", "chat.tflite"])
+def test_a_checkpoint_gives_the_same_bytes_wherever_it_lies(name, tmp_path):
+    for folder in (tmp_path / "ann", tmp_path / "bob"):
+        checkpoint("llama", folder)
+        run("export", folder, "-o", folder / name, "--task", "generation", "--max-length", 8)
+    data = (tmp_path / "ann" / name).read_bytes()
+    assert data == (tmp_path / "bob" / name).read_bytes()
+    assert b"site-packages" not in data
+
+
+@pytest.mark.parametrize("name", ["generation-v1", "generation-v1.tflite"])
+def test_a_released_artifact_for_generation_still_answers(name):
+    """The fixtures hold a tiny Llama with its tokenizer, and transformers picked these tokens."""
+    path = Path(__file__).parents[2] / "fixtures" / name
+    assert generate(path, [4, 3, 6], max_new_tokens=8).tolist() == [[1, 1, 1, 1, 0, 12, 1, 8]]
+    assert run("generate", path, "bad", "--max-new-tokens", 8) == "jf"
 
 
 def test_a_state_that_litert_lm_would_spoil_is_refused(tmp_path):
