@@ -52,7 +52,7 @@ _METHODS_LEFT_ALONE = frozenset("append appendleft extend insert clear format jo
 
 
 def _is_one_of(callee: Any, functions: tuple[Any, ...]) -> bool:
-    return any(callee is function for function in functions)
+    return id(callee) in map(id, functions)
 
 
 def replacement(tracer: Tracer, callee: Any) -> Any:
@@ -64,8 +64,10 @@ def replacement(tracer: Tracer, callee: Any) -> Any:
             return callee
         if is_our_file(function.__code__.co_filename):
             return callee
-    if not callable(callee) or isinstance(callee, Unknown):
+    if callee is super or not callable(callee) or issubclass(type(callee), Unknown):
         return callee
+    if type(callee) is types.MethodWrapperType and callee.__name__ == "__getattribute__":
+        return callee  # transformers' configs come here for each attribute
     if type(function) is _MEMOISED:
         return functools.partial(_call_memoised, tracer, callee)
     if found := inspection_for(callee) or _on_keys(tracer, callee) or randomness.replacement(tracer, callee):
@@ -168,9 +170,9 @@ def _on_keys(tracer: Tracer, callee: Any) -> Callable[..., Any] | None:
     if _is_one_of(callee, _HASH_THEIR_ITEMS):
         return functools.partial(_with_items, tracer, callee, set() if callee is frozenset else callee())
     owner, name = getattr(callee, "__self__", None), getattr(callee, "__name__", "")
-    if name == "fromkeys" and isinstance(owner, type):
+    if name == "fromkeys" and issubclass(type(owner), type):
         return lambda items, *value: callee(keys.distinct(tracer, items), *value)
-    if not isinstance(owner, keys.KEYED):
+    if owner is None or not issubclass(type(owner), keys.KEYED):
         return None
     if name in _TAKE_A_KEY or name in _STORE_A_KEY:
         return functools.partial(_with_key, tracer, callee)
@@ -194,11 +196,15 @@ def _with_items(tracer: Tracer, callee: Any, container: Any, /, *sources: Any, *
 
 
 def _by_attribute_name(tracer: Tracer, callee: Any, owner: Any, name: Any, /, *rest: Any) -> Any:
-    if isinstance(owner, Unknown):
+    if issubclass(type(owner), Unknown):
         owner.read()
     if tracer.texts and isinstance(name, str):
         name = keys.own_key(tracer, {*dir(owner), *getattr(owner, "_modules", ())}, name)
-    if isinstance(owner, Number | Traced) and callee in (getattr, hasattr) and not owner.has_attribute(name):
+    if (
+        issubclass(type(owner), Number | Traced)
+        and callee in (getattr, hasattr)
+        and not owner.has_attribute(name)
+    ):
         owner = owner.kind() if isinstance(owner, Number) else torch.Tensor  # which lacks it too
     if callee is hasattr and tracer.has_deferred:
         read_presence(getattr(owner, name, None))

@@ -42,6 +42,7 @@ MODEL_HOOKS: dict[str, Callable[..., Operands]] = {}
 TORCH_HOOKS: dict[str, Callable[..., Operands]] = {"call": lambda callee: [conversion_for(callee) or callee]}
 
 _SHARED_INTS = range(-5, 257)  # CPython has one object for each
+_STAND_INS = (Traced, Unknown, torch.SymInt, torch.SymBool)
 _PLAIN_TENSOR = torch.empty(0)
 
 
@@ -76,6 +77,8 @@ def call(tracer: Tracer, callee: Any) -> Operands:
 
 @_hook("identity")
 def identity(tracer: Tracer, left: Any, right: Any) -> Operands:
+    if not (issubclass(type(left), _STAND_INS) or issubclass(type(right), _STAND_INS)):
+        return left, right
     for each, other in ((left, right), (right, left)):
         if isinstance(each, Unknown):
             each.read_identity() if other is None else each.read()
@@ -139,6 +142,8 @@ def store(tracer: Tracer, container: Any, key: Any) -> Operands:
 
 @_hook("membership")
 def membership(tracer: Tracer, key: Any, container: Any) -> Operands:
+    if type(key) is str and type(container) is dict and not tracer.has_deferred:
+        return key, container
     if isinstance(container, str):
         return contents(tracer, key, container)
     if isinstance(container, range) and isinstance(key, Number) and key.kind is int:

@@ -26,6 +26,7 @@ from hlo_export.capture.tracing.numbers import (
 )
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.unknown import Unknown
+from lowering.aten.internals import SYMBOLIC_NUMBERS
 
 # Conversions
 
@@ -128,9 +129,9 @@ def _type(*arguments: Any, **options: Any) -> Any:
 
 
 def _isinstance(value: Any, classes: Any, /) -> bool:
-    if isinstance(value, Unknown):
+    if issubclass(type(value), Unknown):
         value.read()
-    if kind_of(value) is type(value):
+    if not issubclass(type(value), SYMBOLIC_NUMBERS):
         return isinstance(value, classes)
     return isinstance(kind_of(value)(), classes)
 

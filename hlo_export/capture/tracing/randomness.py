@@ -169,7 +169,7 @@ class Time(Draw):
 def replacement(tracer: Tracer, callee: Any) -> Callable[..., Any] | None:
     """Return what to call in place of a function that draws, seeds or reads a clock."""
     owner = getattr(callee, "__self__", None)
-    if any(callee is getattr(time, name) for name in _CLOCKS):
+    if owner is time and callee.__name__ in _CLOCKS:
         return lambda: Time(tracer, users_line())
     if callee is os.urandom:
         return lambda size: Draw(tracer, "os.urandom()", users_line())
@@ -179,7 +179,7 @@ def replacement(tracer: Tracer, callee: Any) -> Callable[..., Any] | None:
         return functools.partial(
             _seeded, tracer, callee, default_generators()[2 if callee is torch.seed else 1]
         )
-    if not isinstance(owner, GENERATORS):
+    if not issubclass(type(owner), GENERATORS):
         return None
     if callee.__name__ == "seed":
         return functools.partial(_seeded, tracer, callee, owner)
