@@ -1,6 +1,7 @@
 """A formula in emulated float64, as one composite."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -8,8 +9,8 @@ import torch
 
 from lowering.aten.numbers import operations
 from lowering.aten.numbers.operations import DIRECTIONS, FUNCTIONS, TAKE_FLOATS, Formula
-from lowering.ir import Builder, Tensor, Unsupported
-from lowering.library.softfloat import PYTHON_FLOAT, arithmetic, functions, storage
+from lowering.ir import FLOAT32, Builder, Tensor, Unsupported
+from lowering.library.softfloat import PYTHON_FLOAT, arithmetic, functions, loops, storage
 from lowering.library.softfloat.arithmetic import Double
 
 _OPERATIONS: dict[str, Callable[..., Double]] = {
@@ -28,59 +29,94 @@ _OPERATIONS: dict[str, Callable[..., Double]] = {
     **{name: getattr(arithmetic if name == "sqrt" else functions, name) for name in FUNCTIONS},
 }
 _ROUNDINGS = {"FloorToInt": "floor", "CeilToInt": "ceil", "RoundToInt": "half_even", "TruncToInt": "trunc"}
+_MOST_REPEATS = 1  # of operations that are spelt out, beyond the first of each kind
 
 
-def _double(b: Builder, value: Any) -> Double:
-    if isinstance(value, Double):
-        return value
-    if not isinstance(value, Tensor):
-        return arithmetic.constant(b, float(value))
-    if value.rank:
-        return storage.load(value)
-    return arithmetic.from_float(value) if value.is_float else arithmetic.from_integer(value)
+@dataclass(eq=False)
+class _Pending:
+    """An operation on floats. It waits until its result is needed, since many of them share a loop."""
+
+    operation: Callable[..., Double]
+    operands: Sequence[Any]
 
 
 def _is_float(value: Any) -> bool:
-    return value.is_float if isinstance(value, Tensor) else isinstance(value, Double | float)
+    return value.is_float if isinstance(value, Tensor) else isinstance(value, _Pending | Double | float)
+
+
+def _is_float32(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.element == FLOAT32 and value.rank == 0
 
 
 class _Emulator:
-    """Its values are Python's numbers, tensors and `Double`s."""
+    """Its values are Python's numbers, tensors, `Double`s and pending operations."""
 
     def __init__(self, b: Builder) -> None:
         self.b = b
         self.fits = b.constant(True)  # whether int64 holds each float that was rounded
+        self._pending: list[_Pending] = []
+        self._results: dict[_Pending, Double] = {}
 
     def apply(self, name: str, *values: Any) -> Any:
-        b = self.b
-        if name not in TAKE_FLOATS and not any(map(_is_float, values)):
+        b, has_floats = self.b, any(map(_is_float, values))
+        if not has_floats and name not in TAKE_FLOATS:
             tensors = (operations.leaf_tensor(b, torch.float32, value) for value in values)
             return operations.apply_to_tensors(b, torch.float32, name, *tensors)
-        if name == "Where":
-            return arithmetic.select(values[0], *(_double(b, value) for value in values[1:]))
-        if name == "FloatTrueDiv" and not any(map(_is_float, values)):
+        if not has_floats and name == "FloatTrueDiv":
             return arithmetic.divide_integers(*(b.tensor(value, torch.int64) for value in values))
         if name in DIRECTIONS:
-            return _compare(b, name, *values)
-        x = _double(b, values[0])
+            return self._compare(name, *values)
+        if name == "Where":
+            return arithmetic.select(values[0], *map(self.double, values[1:]))
         if name == "RoundDecimal":
-            return _round_decimal(x, values[1])
-        if name == "FloatPow" and isinstance(values[1], int | float) and values[1] == 2:
-            return arithmetic.multiply(x, x)
+            return _round_decimal(self.double(values[0]), values[1])
         if name in _ROUNDINGS:
+            x = self.double(values[0])
             self.fits &= x.is_below(63) & ~x.is_nan
             return arithmetic.to_integer(x, _ROUNDINGS[name])
+        if name == "FloatPow" and isinstance(values[1], int | float) and values[1] == 2:
+            name, values = "Mul", (values[0], values[0])
         if name not in _OPERATIONS:
             raise operations.unknown_operation(name)
-        return _OPERATIONS[name](x, *(_double(b, value) for value in values[1:]))
+        self._pending.append(_Pending(_OPERATIONS[name], values))
+        return self._pending[-1]
 
+    def double(self, value: Any) -> Double:
+        if isinstance(value, _Pending):
+            if value not in self._results:
+                self._run_pending()
+            return self._results[value]
+        if isinstance(value, Double):
+            return value
+        if not isinstance(value, Tensor):
+            return arithmetic.constant(self.b, float(value))
+        if value.rank:
+            return storage.load(value)
+        return arithmetic.from_float(value) if value.is_float else arithmetic.from_integer(value)
 
-def _compare(b: Builder, relation: str, x: Any, y: Any) -> Tensor:
-    if not _is_float(y):
-        x, y, relation = y, x, relation.translate(str.maketrans("<>", "><"))
-    if _is_float(x):
-        return arithmetic.compare(DIRECTIONS[relation], _double(b, x), _double(b, y))
-    return arithmetic.compare_integer(DIRECTIONS[relation], b.tensor(x, torch.int64), _double(b, y))
+    def _run_pending(self) -> None:
+        steps, self._pending = self._pending, []
+        if len(steps) - len({step.operation for step in steps}) <= _MOST_REPEATS:
+            for step in steps:
+                self._results[step] = step.operation(*map(self.double, step.operands))
+            return
+        inputs = dict.fromkeys(value for step in steps for value in step.operands if value not in steps)
+        items = list(filter(_is_float32, inputs))
+        others = [value for value in inputs if not _is_float32(value)]
+        numbers = list(map(self.double, others))
+        if items:  # all at once
+            numbers.append(arithmetic.from_float(self.b.stack(items, 0)))
+        places = {value: place for place, value in enumerate([*others, *items, *steps])}
+        table = [loops.Step(step.operation, [places[value] for value in step.operands]) for step in steps]
+        results = loops.run(loops.concatenate(numbers), table)
+        self._results.update((step, loops.element(results, places[step])) for step in steps)
+
+    def _compare(self, relation: str, x: Any, y: Any) -> Tensor:
+        if not _is_float(y):
+            x, y, relation = y, x, relation.translate(str.maketrans("<>", "><"))
+        if _is_float(x):
+            return arithmetic.compare(DIRECTIONS[relation], self.double(x), self.double(y))
+        return arithmetic.compare_integer(DIRECTIONS[relation], self.b.tensor(x, torch.int64), self.double(y))
 
 
 def _round_decimal(x: Double, digits: Any) -> Double:
@@ -121,7 +157,7 @@ def emulate(formula: Formula, b: Builder, plain: Sequence[Tensor]) -> tuple[Tens
         if not plain[0].is_float:
             return [result, emulator.fits][: len(plain)]
         finish = storage.store if plain[0].rank else arithmetic.to_float32
-        return [finish(_double(b, result))]
+        return [finish(emulator.double(result))]
 
     tensors = [x if isinstance(x, Tensor) else b.size(x) for x in inputs]
     return b.composite(PYTHON_FLOAT, [*plain, *tensors], {"formula": text}, decompose)

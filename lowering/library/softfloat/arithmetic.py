@@ -127,8 +127,8 @@ def select(where: Tensor, x: Double, y: Double) -> Double:
 
 def _normalized(x: Double, bits: int) -> Double:
     """The same number with a significand of that many bits, unless it is 0."""
-    b = x.builder
-    length = b.reduce(_count(x.magnitude >= b.constant(_POWERS)), "add", [0])
+    b, axis = x.builder, x.significand.rank
+    length = b.reduce(_count(b.unsqueeze(x.magnitude, axis) >= b.constant(_POWERS)), "add", [axis])
     spare = bits - length
     return Double(x.significand * power_of_two(spare), x.exponent - spare, x.is_nan)
 

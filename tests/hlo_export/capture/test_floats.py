@@ -193,6 +193,19 @@ def test_a_size_without_a_bound_has_pythons_value():
         torch.testing.assert_close(program(n), Net()(n), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_long_formula_is_a_loop(target):
+    def model(x):
+        average = 0.1 * len(x)
+        for value in x[0].tolist():
+            average = abs(0.9 * average - value / 3)
+        return x * 0 + ((average + 1e8) - 1e8) + int(average * 1e12) % 1000
+
+    case = Case(model, f32(N, 12))
+    assert any(op.name == "while" for op in case.export().polymorphic.main.walk())
+    check(case, target, places=["max"])
+
+
 def scaled_to_its_range(x):
     low, high = x.min().item(), x.max().item()
     return (x - low) / (high - low + 1e-6)
