@@ -2,13 +2,14 @@
 
 import dataclasses
 import hashlib
+import io
 import os
 import re
 import tempfile
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import sympy
 
@@ -97,7 +98,7 @@ def save(model: TFLiteModel, tokenizer: Any, path: str | os.PathLike[str]) -> No
             _make_reproducible(file)
 
 
-def _make_reproducible(file: BinaryIO) -> None:
+def _make_reproducible(file: io.BufferedRandom) -> None:
     """The builder always stamps the header with the time and a random UUID. Ours comes from the contents."""
     file.seek(0)
     header = file.read(_HEADER_BYTES)

@@ -1,12 +1,13 @@
 """Saving so that a crash, a full disk or a second save leaves a whole artifact, and reading meanwhile."""
 
+import io
 import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 from filelock import FileLock
 
@@ -61,7 +62,7 @@ def _inherit_permissions(staged: Path, earlier: Path) -> None:
 
 
 @contextmanager
-def atomic_file(path: str | os.PathLike[str], kind: FileFormat) -> Iterator[BinaryIO]:
+def atomic_file(path: str | os.PathLike[str], kind: FileFormat) -> Iterator[io.BufferedRandom]:
     """An open file that takes the place of `path` once the block ends without an error."""
     target = kind.target(path)
     with staging(target, path) as folder:
