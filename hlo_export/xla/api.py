@@ -24,7 +24,7 @@ Path = str | os.PathLike[str]
 
 @dataclasses.dataclass
 class StableHLOExportOptions:
-    """torch_xla's options, then `dynamism` and `rules` as for `export_to_stablehlo`."""
+    """torch_xla's options, then `dynamism`, `rules` and `trust_small_sizes` as for `export_to_stablehlo`."""
 
     include_human_readable_text: bool = True
     override_tracing_arguments: tuple[Any, ...] | None = None  # nothing is traced again, so it has no effect
@@ -36,6 +36,7 @@ class StableHLOExportOptions:
     export_node_metadata: bool = False
     dynamism: str = "polymorphic"
     rules: Mapping[Any, Callable[..., Any]] | None = None
+    trust_small_sizes: bool = False
 
 
 class StableHLOGraphModule:
@@ -94,9 +95,13 @@ def _convert(
             "  fix: give their decompositions in StableHLOExportOptions(rules=...)"
         )
     if not isinstance(model, Program):
-        # torch_xla's own converter serves an ExportedProgram at sizes 0 and 1.
         model = export_to_stablehlo(
-            model, *example, **shapes, dynamism=options.dynamism, rules=options.rules, trust_small_sizes=True
+            model,
+            *example,
+            **shapes,
+            dynamism=options.dynamism,
+            rules=options.rules,
+            trust_small_sizes=options.trust_small_sizes,
         )
     bundle = bundle_of(model, options.include_human_readable_text, options.export_node_metadata)
     return StableHLOGraphModule(bundle if options.export_weights else bundle.without_weights(), model)

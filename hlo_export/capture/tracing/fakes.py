@@ -104,6 +104,8 @@ def disagreement(op: OpOverload, results: Any, expected: Any, point: Mapping[str
     for result, wanted in zip(ours[:1] if op.namespace == "aten" else ours, theirs, strict=False):
         if not isinstance(wanted, torch.Tensor):
             continue
+        if schemas.has_out(op) and not wanted.numel():  # some fake kernels do not resize `out`
+            continue
         if isinstance(result, Tensor) and (result.dtype, result.rank) == (wanted.dtype, wanted.ndim):
             with contextlib.suppress(KeyError):  # a size that depends on values
                 if [evaluate(size, point) for size in result.shape] != list(wanted.shape):

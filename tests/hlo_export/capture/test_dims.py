@@ -254,3 +254,14 @@ def test_an_axis_of_one_broadcasts_in_a_decomposition():
     shapes = (({0: Dim.AUTO, 1: Dim.AUTO}, {0: Dim.AUTO}),)
     program = export_to_stablehlo(Function(torch.heaviside), (x, y), dynamic_shapes=shapes)
     assert torch.equal(program(x, y[:2]), torch.heaviside(x, y[:2]))
+
+
+def test_a_module_with_its_own_call_takes_a_shapes_collection():
+    class Double(torch.nn.Module):
+        def __call__(self, x):
+            return 2 * x
+
+    example, shapes = torch.ones(3), torch.export.ShapesCollection()
+    shapes[example] = {0: Dim("n", min=1, max=9)}
+    program = export_to_stablehlo(Double(), (), {"x": example}, dynamic_shapes=shapes)
+    assert program(x=torch.ones(5)).tolist() == [2] * 5

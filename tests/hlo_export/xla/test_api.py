@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from hlo_export import ExportError, FormatError, ShapeError
+from hlo_export import ExportError, FormatError, ShapeError, SizeLimitWarning
 from hlo_export.xla import (
     StableHLOExportOptions,
     StableHLOGraphModule,
@@ -57,6 +57,18 @@ def test_max_pool_with_dynamic_height_and_width():
         assert torch.equal(module.evaluate("forward", [x := torch.randn(1, 1, *size)]), model(x))
     with pytest.raises(ShapeError, match="height"):
         module(torch.randn(1, 1, 642, 2))
+
+
+def test_a_batch_of_one_is_served_only_on_trust():
+    with pytest.warns(SizeLimitWarning, match="trust_small_sizes"):
+        module = exported_program_to_stablehlo(exported(SHAPES))
+    with pytest.raises(ShapeError, match="batch"):
+        module(*inputs(1, 4))
+    with pytest.warns(SizeLimitWarning, match="may be wrong"):
+        module = exported_program_to_stablehlo(
+            exported(SHAPES), StableHLOExportOptions(trust_small_sizes=True)
+        )
+    check(module, 1, 4)
 
 
 @pytest.mark.parametrize("dynamism", ["polymorphic", "bounded"])

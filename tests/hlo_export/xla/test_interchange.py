@@ -39,7 +39,8 @@ def test_static_bundles(build, make, writer, reader, tmp_path):
 
 @pytest.mark.parametrize("dynamism", ["bounded", "padded"])
 def test_torch_xla_runs_a_bounded_bundle_at_every_size(dynamism, tmp_path):
-    ours.save_as_stablehlo(exported(SHAPES), tmp_path, ours.StableHLOExportOptions(dynamism=dynamism))
+    options = ours.StableHLOExportOptions(dynamism=dynamism, trust_small_sizes=True)
+    ours.save_as_stablehlo(exported(SHAPES), tmp_path, options)
     module, model = theirs.StableHLOGraphModule.load(tmp_path), Sample().requires_grad_(False)
     for batch, height in [(1, 4), (3, 10), (4, 16)]:
         image, *others = inputs(batch, height)

@@ -167,6 +167,23 @@ def test_handing_memory_to_another_library_is_refused():
         Case(lambda x: torch.from_dlpack(x) + 1, X).export()
 
 
+def test_c_code_that_reads_a_tensors_memory_fails_and_does_not_crash():
+    with pytest.raises(CaptureError, match="data pointer"):
+        Case(lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)) + 1, f32(3)).export()
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, out: torch.add(x, 1, out=out), lambda x, out: x.unsqueeze_(0) * 2]
+)
+def test_an_input_cannot_change_its_shape(function):
+    with pytest.raises(CaptureError, match="changes the shape"):
+        Case(function, f32(3), torch.empty(0)).export()
+
+
+def test_out_of_an_op_whose_fake_kernel_does_not_resize_it():
+    check(Case(lambda x: tuple(torch.geqrf(x, out=(x.new_empty(0), x.new_empty(0)))), f32(3, 3)))
+
+
 @pytest.mark.parametrize("wrap", [False, True])
 def test_fill_diagonal(wrap):
     def function(x):
