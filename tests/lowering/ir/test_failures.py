@@ -49,7 +49,12 @@ def in_a_test(table, x):
 
 
 def in_an_open_loop(table, x):
-    return torch.while_loop(lambda at: at != 0, lambda at: (look_up(table + x[0], at),), (x[-1] + 0,))[0]
+    """Nor would this. In eager it ends for any input, by an error if need be."""
+
+    def step(at):
+        return (at + 1 + 0 * look_up(table, at),)
+
+    return torch.while_loop(lambda at: at != x[0], step, (x[-1] + 0,))[0]
 
 
 def in_a_scan(table, x):
@@ -130,7 +135,7 @@ CASES = {
     in_a_branch: ([([1, 3], [2, 0]), ([0, 9], [6, 0])], [([1, 4], look_up), ([0, -1], divide)]),
     in_a_loop: ([([0, 99], [0, 0]), ([2, 1, 0], [3, 5, 3])], [([2, 3], look_up), ([1, 2**32], look_up)]),
     in_a_test: ([([3, 0], 2), ([1, 0], 0)], [([7, 0], look_up), ([0, 4], look_up)]),
-    in_an_open_loop: ([([0, 1], 0), ([9, 0], 0)], [([9, 1], look_up)]),
+    in_an_open_loop: ([([3, 1], 3), ([9, 9], 9)], [([-9, 1], look_up)]),
     in_a_scan: ([([1, 0], (1, [6, 3]))], [([9, 0, 0], look_up), ([3, 9], divide)]),
     in_a_map: ([([3, -4, 1], [0, 1, 2])], [([0, 4, 0], look_up), ([-5], look_up)]),
     in_an_associative_scan: ([([3, 0], [3, 3]), ([9], [9])], [([3, 1], look_up)]),
