@@ -23,7 +23,6 @@ from lowering.aten.internals import SYMBOLIC_NUMBERS, expression_of
 from lowering.aten.numbers.operations import compute_on_arrays
 from lowering.aten.numbers.proxies import KINDS
 from lowering.aten.numbers.symbols import COMPARISONS, NotASize
-from lowering.ir import Tensor
 from shape_inference import (
     Condition,
     Size,
@@ -258,8 +257,7 @@ def _result(tracer: Tracer, expression: sympy.Basic, numpy_type: type | None) ->
     """Return the float that an operation gives. Python raises errors where NumPy gives infinity or NaN."""
     if numpy_type is None:
         with paused():
-            for fails, error in reals.failures(tracer.b, tracer.symbols, expression):
-                tracer.b.require_in_python(~fails if isinstance(fails, Tensor) else negate(fails), error)
+            reals.raise_errors(tracer.b, tracer.symbols, expression)
     return Float(tracer, reals.in_precision(expression, numpy_type), numpy_type)
 
 

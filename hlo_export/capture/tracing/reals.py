@@ -5,7 +5,7 @@ A formula keeps each of Python's operations as a node, since reordering them wou
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,16 @@ import torch
 
 from hlo_export.capture.tracing.path import Path
 from lowering.aten.numbers import rounding
-from lowering.aten.numbers.evaluation import Computation
+from lowering.aten.numbers.evaluation import Computation, check_limit
 from lowering.aten.numbers.failures import failures_of
 from lowering.aten.numbers.operations import compute_on_arrays
 from lowering.aten.numbers.precision import estimate
 from lowering.aten.numbers.symbols import NotASize, Symbols
 from lowering.aten.rules.indexing.items import item
-from lowering.ir import FLOAT32, RuntimeScalar, Tensor, dtypes
+from lowering.ir import FLOAT32, RuntimeScalar, Tensor, Unsupported, dtypes
 from lowering.library.scaling import scaled_size
 from lowering.library.softfloat import storage
-from shape_inference import Condition, Size, all_of, le, maximum, minimum, names_in
+from shape_inference import Size, all_of, le, maximum, minimum, names_in, negate
 
 _KINDS = {"CeilToInt": "ceil", "RoundToInt": "round"}
 _function = functools.cache(sympy.Function)
@@ -80,6 +80,8 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
 
 
 def _computed(b: Path, symbols: Symbols, expression: Any) -> Any:
+    if b.may_be_caught():  # otherwise the computation's own check is enough
+        raise_errors(b, symbols, expression)
     return item(b, symbols.computation(expression, int)(b, torch.int64))
 
 
@@ -133,20 +135,24 @@ def compared(b: Path, symbols: Symbols, test: Any) -> RuntimeScalar:
     return RuntimeScalar(bool, lambda b, real: outcome)
 
 
-def failures(b: Path, symbols: Symbols, expression: Any) -> Iterator[tuple[Condition | Tensor, Exception]]:
-    """Each error that Python may raise at a formula's last operation, after the test for when it does."""
+def raise_errors(b: Path, symbols: Symbols, expression: Any) -> None:
+    """Fail where Python does at a formula's last operation, which is a branch if the model catches it."""
     for tests, error in failures_of(expression):
-        known = [_known_outcome(b, symbols, test) for test in tests]
-        if False in known:
+        known = {test: _known_outcome(b, symbols, test) for test in tests}
+        if False in known.values():
             continue
-        outcomes = [
-            _outcome(b, symbols, test) for test, each in zip(tests, known, strict=True) if each is None
-        ]
+        outcomes = [_outcome(b, symbols, test) for test in tests if known[test] is None]
         if any(isinstance(outcome, Tensor) for outcome in outcomes):
             flags = (outcome if isinstance(outcome, Tensor) else b.truth(outcome) for outcome in outcomes)
-            yield functools.reduce(operator.and_, flags), error
+            passes: Any = ~functools.reduce(operator.and_, flags)
         else:
-            yield all_of(*outcomes), error
+            passes = negate(all_of(*outcomes))
+        if not isinstance(error, Unsupported):
+            b.require_in_python(passes, error)
+        elif isinstance(passes, Tensor):
+            check_limit(b, passes, error.reason)
+        else:
+            b.limit(passes, error.reason)
 
 
 def _known_outcome(b: Path, symbols: Symbols, test: Any) -> bool | None:

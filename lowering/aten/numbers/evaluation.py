@@ -33,7 +33,8 @@ class Computation:
         if self.kind is not float:
             return self._test(b) if self.kind is bool else self._integer(b)
         if dtype == torch.float64:
-            return self._plain(b, dtype)
+            is_accurate = estimate(self.formula(b), b.sizes).is_accurate
+            return self._plain(b, dtype) if is_accurate else storage.load_as(self.stored(b), dtype)
         if dtype == torch.float32:
             return self._float32(b)
         if dtype == torch.bool:
@@ -90,8 +91,13 @@ class Computation:
             fits = b.elementwise("abs", b.convert(number, torch.float32)) < 2.0**63
         else:
             return plain
-        b.check(fits, "Python makes an int of a float that is NaN, infinite or beyond 64 bits")
+        check_limit(b, fits, "Python makes an int of a float that is NaN, infinite or beyond 64 bits")
         return plain
+
+
+def check_limit(b: Builder, ok: Tensor, message: str) -> None:
+    """A check that is not handed to the model's `except` clauses, as Python itself may go on there."""
+    Builder.check(b, ok, message)
 
 
 def _resolved(b: Builder, value: Any) -> Any:

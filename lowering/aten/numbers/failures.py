@@ -7,7 +7,8 @@ from typing import Any
 
 import sympy
 
-from lowering.aten.numbers.operations import DIVISIONS, operation_of
+from lowering.aten.numbers.operations import DIVISIONS, ROUNDINGS, operation_of
+from lowering.ir import Unsupported
 
 Failure = tuple[Sequence[sympy.Basic], Exception]  # it is raised if all of the tests hold
 
@@ -23,7 +24,7 @@ def _absolute(x: Any) -> Any:
 
 
 def failures_of(expression: sympy.Basic) -> list[Failure]:
-    """Those of the last operation of a formula."""
+    """Those of a formula's last operation. `Unsupported` stands for a result that is no float."""
     name, operands = operation_of(expression)
     domain_error = ValueError("math domain error")
     if name in ("FloatTrueDiv", *DIVISIONS):
@@ -32,6 +33,15 @@ def failures_of(expression: sympy.Basic) -> list[Failure]:
         return [([_test(operands[0], "<" if name == "sqrt" else "<=", 0.0)], domain_error)]
     if name in ("sin", "cos"):
         return [([_test(_absolute(operands[0]), "==", math.inf)], domain_error)]
+    if name in ROUNDINGS:
+        (x,) = operands
+        return [
+            ([_test(x, "!=", x)], ValueError("cannot convert float NaN to integer")),
+            (
+                [_test(_absolute(x), "==", math.inf)],
+                OverflowError("cannot convert float infinity to integer"),
+            ),
+        ]
     if name not in ("exp", "FloatPow"):
         return []
     are_finite = [_test(_absolute(x), "<", math.inf) for x in operands]
@@ -45,6 +55,6 @@ def failures_of(expression: sympy.Basic) -> list[Failure]:
     is_complex = [_test(x, "<", 0.0), _test(fraction, ">", 0.0), are_finite[0]]
     return [
         (of_zero, ZeroDivisionError("0.0 cannot be raised to a negative power")),
-        (is_complex, ValueError("a negative number to a fractional power is no float")),
+        (is_complex, Unsupported("Python makes a complex number here; compute it on a tensor")),
         overflow,
     ]

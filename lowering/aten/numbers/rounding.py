@@ -99,7 +99,7 @@ class Table:
                 self.spans[name] = start, end
                 self.beyond += [le(start, self.variables[name])] if first < start else []
                 self.beyond += [le(self.variables[name], end)] if end < last else []
-            left //= self.spans[name][1] - first + 1
+            left //= min(most, last - first + 1)
         axes = [np.arange(low, high + 1) for low, high in self.spans.values()]
         self.grid = dict(zip(self.spans, np.meshgrid(*axes, indexing="ij", sparse=True), strict=True))
         arrays = {leaf: evaluate_arrays(size, self.grid) for leaf, size in self.leaves.items()}

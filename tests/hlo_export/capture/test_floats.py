@@ -116,8 +116,9 @@ FAILING = {
     "sqrt": (math.sqrt, -1.0, ValueError),
     "log": (lambda a: math.log(a - 1), 1.0, ValueError),
     "sin": (math.sin, math.inf, ValueError),
+    "int-of-nan": (lambda a: int(a * 0.1), math.nan, ValueError),
     "exp": (math.exp, 710.0, OverflowError),
-    "negative-power": (lambda a: a**-0.5, 0.0, ZeroDivisionError),
+    "negative-power": (lambda a: a**-2, 0.0, ZeroDivisionError),
     "large-power": (lambda a: 10**a, 400.0, OverflowError),
 }
 
@@ -137,6 +138,30 @@ def test_pythons_errors_fail_the_call_or_reach_a_handler(function, bad, error):
         run(pair([bad, 0]))
     model = of_items(handled)
     assert_as_in_python(runnable(Case(model, pair([2, 0])), "tflite"), model, [(3, 0), (bad, 0)])
+
+
+@pytest.mark.parametrize(
+    "function", [lambda a: int(a * 1e30), lambda a: (-a) ** 0.5], ids=["long", "complex"]
+)
+def test_a_handler_does_not_hide_a_number_that_the_graph_cannot_hold(function):
+    def handled(a, b):
+        try:
+            return function(a)
+        except Exception:
+            return -7.0
+
+    run = runnable(Case(of_items(handled), pair([0, 0])), "tflite")
+    with pytest.raises(hlo_export.InputError):
+        run(pair([2, 0]))
+
+
+def test_a_float64_tensor_gets_every_bit():
+    def model(x):
+        return x * 0 + (round(x[0].item(), 2) + x[1].item() * 0.1)
+
+    run = runnable(Case(model, pair([0.5, 0.25], torch.float64)), "polymorphic")
+    for values in ([1.115, 0.0], [2.675, 0.3], [1e300, -1e290], [0.0, 1e-200]):
+        assert torch.equal(run(pair(values, torch.float64)), model(pair(values, torch.float64)))
 
 
 def test_a_handler_for_an_error_at_some_sizes():
@@ -166,6 +191,13 @@ def test_long_integers_become_pythons_floats(target):
     run = runnable(Case(model, torch.tensor([5])), target)
     for n in (90, -90, 2**24 + 1, 2**53 + 1, -(2**55) - 3):
         assert run(torch.tensor([n])) == model(torch.tensor([n]))
+
+
+def test_a_float_of_a_size_and_an_int_without_bounds():
+    def model(x):
+        return x * (0.7 % (x.argmax().item() + 1) - len(x) ** 0.5 * math.sin(x.argmin().item()))
+
+    check(Case(model, f32(N)), "tflite")
 
 
 OF_SIZES = {
