@@ -83,6 +83,11 @@ def _bases(term: sympy.Expr) -> list[sympy.Expr]:
 
 
 def product(sizes: Iterable[Size]) -> Size:
+    return _product(*sizes)
+
+
+@functools.lru_cache(_CACHE, typed=True)
+def _product(*sizes: Size) -> Size:
     return canonical(math.prod(sizes))
 
 

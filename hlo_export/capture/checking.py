@@ -23,13 +23,14 @@ def check_against_eager(leaves: Sequence[Leaf], exploration: Exploration, runs: 
     """Raise `CaptureError` unless the model calls what its trace does, at the example and on each path."""
     log = [Choice([leaf.log for leaf in leaves])]
 
-    def difference_at(point: Point, again: bool) -> Difference | None:
-        run = runs.at(point, again)
+    def difference_at(point: Point, in_full: bool) -> Difference | None:
+        run = runs.at(point, in_full)
         return Comparison(run.calls, point, run.error is None, exploration.unlogged).difference(log)
 
     for point in runs.points_on(exploration, leaves):
-        # A library does some work only once in a process, which the first run may have done.
-        if difference_at(point, again=False) and (found := difference_at(point, again=True)):
+        # A library does some work only once in a process, which the first run may have done, and
+        # a dry run has no true values for what the model computes from its weights.
+        if difference_at(point, in_full=False) and (found := difference_at(point, in_full=True)):
             where = f" at {format_dims(point)}" if point else ""
             lines = [f"the trace differs from the model{where}", *found.location.excerpt()]
             lines += [f"the model calls {found.eager}", f"its trace calls {found.traced}", _DIFFERS]
@@ -40,7 +41,7 @@ def confirmed(error: CaptureError, runs: Runs) -> CaptureError:
     """Return the error that ended the example's trace, with whose fault it is, as eager shows."""
     if not str(error).startswith(UNCONFIRMED):
         return error
-    run = runs.at(runs.example)
+    run = runs.at(runs.example, in_full=True)
     if run.error is None:
         return CaptureError(f"{str(error).replace(UNCONFIRMED, CANNOT_TRACE, 1)}\n  {_UNTRACEABLE}")
     return explained(run.error, MODEL_FAILS) if run.model_fails else error

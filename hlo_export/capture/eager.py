@@ -1,8 +1,10 @@
 """Running the model itself, and leaving no mark of that."""
 
 import contextlib
+import functools
+import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,13 +20,19 @@ from lowering.aten.refs import leaves_of
 MODEL_LOCK = threading.RLock()
 
 
+@functools.cache
+def _may_write(op: OpOverload) -> bool:
+    return bool(schemas.written_arguments(op)) or "norm" in op.name()
+
+
 class _Undo(TorchDispatchMode):
     """Copies a tensor of the model just before it is first written, since copying all would double them."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, run_op: Callable[..., Any]) -> None:
         super().__init__()
+        self._run_op = run_op
         self._snapshot = snapshot
         self._count = 0  # of the snapshot's tensors, which grow as more of the model's code runs
         self._unwritten: dict[Any, list[torch.Tensor]] = {}
@@ -50,12 +58,12 @@ class _Undo(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(self._snapshot.tensors) > self._count:
             self._watch_new_tensors()
-        if isinstance(op, OpOverload) and (schemas.written_arguments(op) or "norm" in op.name()):
+        if isinstance(op, OpOverload) and _may_write(op):
             given = schemas.by_name(op, args, kwargs or {})
             names = [*schemas.written_arguments(op), "running_mean", "running_var"]  # norms declare neither
             for x in filter(torch.is_tensor, leaves_of([given.get(name) for name in names])):
                 self.before_write(x)
-        return op(*args, **(kwargs or {}))
+        return self._run_op(op, *args, **(kwargs or {}))
 
     def before_write(self, x: torch.Tensor) -> None:
         if not x.is_nested:
@@ -82,10 +90,10 @@ def before_raw_write(x: torch.Tensor) -> None:
 
 
 @contextlib.contextmanager
-def undone(snapshot: Snapshot) -> Iterator[None]:
+def undone(snapshot: Snapshot, run_op: Callable[..., Any] = operator.call) -> Iterator[None]:
     """Run the model for inference, and then put back the snapshot and the values of its tensors."""
     with torch.no_grad():
-        _open.append(undo := _Undo(snapshot))
+        _open.append(undo := _Undo(snapshot, run_op))
         try:
             with undo:
                 yield

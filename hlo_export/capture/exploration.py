@@ -32,6 +32,7 @@ def explore(caller: Caller, exploration: Exploration) -> list[Leaf]:
 
 
 def leaves_up_to(most: int, caller: Caller, exploration: Exploration) -> list[Leaf]:
+    exploration.most_guards = most
     while True:
         exploration.start_again()
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import types
 from typing import Any
 
@@ -9,6 +10,7 @@ from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.instrumentation import Hooks, instrumented, is_instrumented
 
 _ABSENT = object()
+_OBJECTS_PER_COLLECTION = 200_000
 _NO_HOOKS: Hooks = {}
 
 
@@ -29,6 +31,12 @@ class Patches(contextlib.ExitStack):
             self.callback(delattr, owner, name)
         else:
             self.callback(setattr, owner, name, old)
+
+    def collect_garbage_rarely(self) -> None:
+        """A trace makes many short-lived objects, which would soon set off a walk of the whole heap."""
+        first, *rest = gc.get_threshold()
+        self.callback(gc.set_threshold, first, *rest)
+        gc.set_threshold(first and max(first, _OBJECTS_PER_COLLECTION), *rest)
 
     def instrument(self, function: types.FunctionType) -> bool:
         """Give `function` its hooks until the export ends. Return False if it had them."""

@@ -54,7 +54,8 @@ def capture_model(
     advice.warn_of_training_mode(model)
     with _session(model, declared, rules) as session:
         runs = Runs(model, declared, session)
-        runs.at(runs.example)  # it also shows which functions need hooks
+        first_run = runs.at(runs.example)  # it also shows which functions need hooks
+        session.trusts_example = first_run.is_flawless and not rules
         session.instrument_what_ran()
         snapshot = session.snapshot
         stored = StoredTensors(snapshot.tensors)
@@ -87,6 +88,7 @@ def _session(model: torch.nn.Module, declared: Declaration, rules: Rules) -> Ite
         stock_layers.patch(patches)
         submodules.patch(patches)
         patches.enter_context(exporting())
+        patches.collect_garbage_rarely()
         snapshot = patches.enter_context(contextlib.closing(Snapshot(model)))
         yield Session(rules, patches, snapshot, Watcher(snapshot.add_globals))
 
@@ -162,7 +164,7 @@ def _confirmed(constraint: Constraint, point: Mapping[str, int] | None, runs: Ru
     """Say whose fault an error in the reason is, if an eager run at a size that it rules out can tell."""
     if point is None or UNCONFIRMED not in constraint.reason or not runs.is_affordable(point):
         return constraint
-    opening = MODEL_FAILS if runs.at(point).model_fails else CANNOT_TRACE
+    opening = MODEL_FAILS if runs.at(point, in_full=True).model_fails else CANNOT_TRACE
     return dataclasses.replace(constraint, reason=constraint.reason.replace(UNCONFIRMED, opening))
 
 

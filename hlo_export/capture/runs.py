@@ -1,14 +1,17 @@
 """Eager runs of the model at sizes of our choice, against which a capture is checked."""
 
+import contextlib
 import dataclasses
 import math
+import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from hlo_export.capture.declarations import Declaration
+from hlo_export.capture.dry_run import DryRun, NeedsValues
 from hlo_export.capture.eager import before_raw_write, undone
 from hlo_export.capture.leaves import Leaf
 from hlo_export.capture.samples import resized
@@ -24,6 +27,7 @@ from shape_inference import Condition, SizeEnv, evaluate
 from shape_inference.conditions import holds
 from shape_inference.regions import Region
 
+_ONLY_ASK = frozenset("__get__ dim size numel __len__".split())
 _HAND_OUT_MEMORY = frozenset("apply_ map_ map2_ numpy __array__ __dlpack__".split())
 MOST_ELEMENTS = 1 << 24  # in the inputs of a run, unless the example has more
 
@@ -35,6 +39,7 @@ class Run:
     calls: list[Call]
     error: Exception | None
     changes: Mapping[Route, Any]
+    is_flawless: bool = False  # no call of PyTorch's has failed in it, not even one that the model caught
 
     @property
     def model_fails(self) -> bool:
@@ -46,14 +51,21 @@ class _Logging(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._recorder = recorder
         self.calls: list[Call] = []
+        self.has_failed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _ONLY_ASK:
+            return func(*args, **(kwargs or {}))
         with paused():
-            name = getattr(func, "__name__", "")
             if name in _HAND_OUT_MEMORY:
                 before_raw_write(args[0])
             arguments = self._recorder.all_described((args, kwargs or {}))
-            result = func(*args, **(kwargs or {}))
+            try:
+                result = func(*args, **(kwargs or {}))
+            except Exception:
+                self.has_failed = True
+                raise
             self.note(name, arguments, result)
         return result
 
@@ -95,16 +107,21 @@ class Runs:
         with warnings.catch_warnings(action="ignore"), log or _Logging(Recorder(())):
             return call_forward(self.model, *self.declared.call(leaves))
 
-    def at(self, point: Point, again: bool = False) -> Run:
+    def at(self, point: Point, in_full: bool = False) -> Run:
+        """Return the run at `point`. Unless it must be `in_full`, an earlier one or a dry one will do."""
         key = tuple(point[name] for name in self.example)
-        if again or key not in self._runs:
-            self._runs[key] = self._run(point)
+        if not in_full and key not in self._runs:
+            with contextlib.suppress(NeedsValues):
+                if (run := self._run(point, DryRun())).error is None:
+                    self._runs[key] = run
+        if in_full or key not in self._runs:
+            self._runs[key] = self._run(point, operator.call)
         return self._runs[key]
 
     def succeeds_at(self, point: Point) -> bool:
-        return self.is_affordable(point) and self.at(point).error is None
+        return self.is_affordable(point) and self.at(point, in_full=True).error is None
 
-    def _run(self, point: Point) -> Run:
+    def _run(self, point: Point, run_op: Callable[..., Any]) -> Run:
         snapshot = self.snapshot
         given = [x for x in self.declared.leaves if isinstance(x, torch.Tensor)]
         if any(x.is_meta or torch.nn.parameter.is_lazy(x) for x in (*snapshot.tensors.values(), *given)):
@@ -113,7 +130,7 @@ class Runs:
         recorder = Recorder(snapshot.tensors.values())
         log = _Logging(recorder)
         log.note("input", [], leaves)
-        with undone(snapshot):
+        with undone(snapshot, run_op):
             for generator in snapshot.generators * 2:  # so that a draw which the trace froze differs
                 randomness.advance(generator)
             try:
@@ -122,7 +139,7 @@ class Runs:
             except Exception as error:
                 return Run(log.calls, error, {})
             log.note("return", recorder.all_described(pytree.tree_leaves(result)), ())
-            return Run(log.calls, None, snapshot.changes())
+            return Run(log.calls, None, snapshot.changes(), is_flawless=not log.has_failed)
 
     def is_affordable(self, point: Point) -> bool:
         shapes = [shape for shape in self.declared.shapes if shape]

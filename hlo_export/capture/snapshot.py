@@ -7,8 +7,10 @@ default arguments. It can assign to attributes, slots, items, cells, class attri
 import array
 import collections
 import contextlib
+import functools
 import gc
 import io
+import operator
 import sys
 import types
 from collections.abc import Collection, Iterator, Mapping
@@ -21,6 +23,7 @@ import torch
 from hlo_export.capture.internals import MODULE_TABLES, inner_tensors
 from hlo_export.capture.tracing import randomness
 from hlo_export.capture.tracing.frames import is_installed, is_model_file
+from hlo_export.capture.tracing.instrumentation import is_instrumented
 from hlo_export.capture.tracing.unknown import Unknown, UnknownIterator
 from lowering.aten.internals import SYMBOLIC_NUMBERS
 
@@ -30,6 +33,7 @@ ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
 _ATOMS = (*PLAIN, *SYMBOLIC_NUMBERS, Unknown, np.generic, torch.dtype, torch.device, types.CodeType)
+_DICTS = (dict, collections.OrderedDict)
 _SEQUENCES = (list, collections.deque)
 _BUFFERS = (np.ndarray, bytearray, array.array)
 _LIBRARY_GLOBALS = (*_SEQUENCES, dict, set, collections.defaultdict, collections.OrderedDict, torch.Tensor)
@@ -88,12 +92,13 @@ def _is_the_users_class(kind: type) -> bool:
 _IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
-def _is_off_limits(value: Any) -> bool:
-    if isinstance(value, types.ModuleType | types.FrameType | io.IOBase):
+@functools.lru_cache(1024)
+def _is_off_limits(kind: type) -> bool:
+    if issubclass(kind, types.ModuleType | types.FrameType | io.IOBase):
         return True
-    module = str(type(value).__module__)
+    module = str(kind.__module__)
     if module.startswith(_MACHINERY):
-        return not isinstance(value, torch.nn.Module | _Globals)
+        return not issubclass(kind, torch.nn.Module | _Globals)
     package = module.partition(".")[0]
     return package in sys.stdlib_module_names and package not in _DATA_MODULES.split()
 
@@ -106,8 +111,9 @@ def _is_builtin_iterator(value: Any) -> bool:
     )
 
 
-def _slots(holder: Any) -> dict[str, Any]:
-    kinds = (kind for kind in type(holder).__mro__ if "__slots__" in vars(kind))
+@functools.lru_cache(1024)
+def _slots(holder_type: type) -> dict[str, Any]:
+    kinds = (kind for kind in holder_type.__mro__ if "__slots__" in vars(kind))
     members = (item for kind in kinds for item in vars(kind).items())
     return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
 
@@ -124,6 +130,8 @@ def entries(holder: Any) -> Mapping[Any, Any]:
     """Return what can be assigned in `holder`."""
     if isinstance(holder, dict):
         return holder
+    if isinstance(holder, torch.nn.Module):
+        return _attributes(holder)
     if isinstance(holder, (tuple, *_SEQUENCES)):
         return dict(enumerate(holder))
     if isinstance(holder, set):
@@ -136,10 +144,10 @@ def entries(holder: Any) -> Mapping[Any, Any]:
     if isinstance(holder, type):
         own = vars(holder).items() if _is_the_users_class(holder) else ()
         return {name: value for name, value in own if not name.startswith(("__", "_abc_"))}
-    if isinstance(holder, torch.Tensor) or _is_off_limits(holder):
+    if isinstance(holder, torch.Tensor) or _is_off_limits(type(holder)):
         return {}
     found = _attributes(holder)
-    for name, member in _slots(holder).items():
+    for name, member in _slots(type(holder)).items():
         with contextlib.suppress(AttributeError):
             found = {**found, name: member.__get__(holder)}
     return found
@@ -157,7 +165,7 @@ def children(holder: Any) -> Mapping[Any, Any]:
         return _function_children(holder)
     if isinstance(holder, type):
         return {**entries(holder), "__bases__": holder.__bases__} if _is_the_users_class(holder) else {}
-    if type(holder) in (dict, collections.OrderedDict, list, tuple, set) or _is_off_limits(holder):
+    if type(holder) in (dict, collections.OrderedDict, list, tuple, set) or _is_off_limits(type(holder)):
         return entries(holder)
     found = dict(entries(holder))
     if isinstance(holder, (dict, *_SEQUENCES)):
@@ -190,7 +198,7 @@ def _assign(holder: Any, key: Any, value: Any) -> None:
         holder.cell_contents = value
     elif isinstance(holder, type):
         type.__delattr__(holder, key) if value is ABSENT else type.__setattr__(holder, key, value)
-    elif key in (slots := _slots(holder)):
+    elif key in (slots := _slots(type(holder))):
         slots[key].__delete__(holder) if value is ABSENT else slots[key].__set__(holder, value)
     else:
         table = holder if isinstance(holder, dict) else _attributes(holder)
@@ -268,6 +276,8 @@ class Snapshot:
     def add_globals(self, frame: types.FrameType) -> None:
         """Cover the globals that a function names, which is about to run for the first time."""
         named = _globals_of(frame.f_code, frame.f_globals)
+        if named.is_library and not is_instrumented(frame.f_code):
+            return  # a library sets itself up in its first call, which must not be undone
         stored = named.entries().values()
         if any(not isinstance(each, types.ModuleType) or not named.is_library for each in stored):
             self._add_root(_Root(named))
@@ -288,6 +298,8 @@ class Snapshot:
                 continue
             else:
                 self._add_holder(route, value)
+            if type(value) in _DICTS and not value:  # a module has a dozen empty tables of hooks
+                continue
             is_table = bool(route) and route[-1] in MODULE_TABLES
             for key, child in reversed(children(value).items()):  # type: ignore[call-overload]
                 if not isinstance(child, _ATOMS):
@@ -314,6 +326,8 @@ class Snapshot:
     def _add_holder(self, route: Route, value: Any) -> None:
         self._routes[id(value)] = [route]
         self._saved[id(value)] = value, dict(entries(value))
+        if type(value) in _DICTS:
+            return
         if isinstance(value, _BUFFERS):
             if not isinstance(value, np.ndarray) or (value.flags.writeable and not value.dtype.hasobject):
                 self._buffers.append((value, value[:] if not isinstance(value, np.ndarray) else value.copy()))
@@ -377,11 +391,14 @@ class Snapshot:
 
     def _changed(self) -> Iterator[tuple[Any, dict[Any, Any]]]:
         for holder, saved in self._saved.values():
-            if isinstance(holder, tuple):
-                continue
-            now = entries(holder)
-            if len(now) != len(saved) or (saved and not all(map(_is_same_item, now.items(), saved.items()))):
+            now = holder if type(holder) in _DICTS else entries(holder)
+            if len(now) != len(saved):
                 yield holder, saved
+            elif saved:
+                has_same_values = all(map(operator.is_, now.values(), saved.values()))
+                has_same_keys = all(map(operator.is_, now, saved)) or all(map(_is_same_key, now, saved))
+                if not (has_same_values and has_same_keys):
+                    yield holder, saved
 
     def _changed_buffers(self) -> list[tuple[Any, Any]]:
         return [(buffer, old) for buffer, old in self._buffers if _bytes_of(buffer) != _bytes_of(old)]
@@ -461,10 +478,6 @@ class Snapshot:
 def _is_same_key(new: Any, old: Any) -> bool:
     """Comparing a stand-in would be a test of the path."""
     return new is old or (_is_plain_key(new) and _is_plain_key(old) and new == old)
-
-
-def _is_same_item(new: tuple[Any, Any], old: tuple[Any, Any]) -> bool:
-    return new[1] is old[1] and _is_same_key(new[0], old[0])
 
 
 def _bytes_of(buffer: Any) -> bytes:

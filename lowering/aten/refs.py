@@ -7,6 +7,8 @@ from typing import Any
 from lowering.ir import Tensor, Unsupported
 from lowering.library.views import View, write_through
 
+_NESTED = (list, tuple, dict)  # tested by type, since `isinstance` also asks a stand-in for its `__class__`
+
 
 class Ref:
     """A PyTorch tensor. A view is computed again from its parent once that has changed."""
@@ -65,18 +67,21 @@ class Ref:
 
 def map_leaves(change: Any, value: Any) -> Any:
     """Apply `change` throughout nested lists, tuples and dicts. Faster than pytree, and that is felt."""
+    if not issubclass(type(value), _NESTED):
+        return change(value)
     if isinstance(value, list):
         return [map_leaves(change, each) for each in value]
     if isinstance(value, tuple):
         return tuple([map_leaves(change, each) for each in value])
-    if isinstance(value, dict):
-        return {key: map_leaves(change, each) for key, each in value.items()}
-    return change(value)
+    return {key: map_leaves(change, each) for key, each in value.items()}
 
 
 def leaves_of(value: Any) -> list[Any]:
+    if not issubclass(type(value), _NESTED):
+        return [value]
     found: list[Any] = []
-    map_leaves(found.append, value)
+    for each in value.values() if isinstance(value, dict) else value:
+        found += leaves_of(each) if issubclass(type(each), _NESTED) else (each,)
     return found
 
 

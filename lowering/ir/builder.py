@@ -3,6 +3,7 @@
 Axes given to it are never negative, and dtypes may be numpy's or torch's.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -45,6 +46,12 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, np.ndarray):
         return (value.dtype, value.shape, value.tobytes()) if value.size <= 64 else id(value)
     return value
+
+
+@functools.lru_cache(1 << 12)
+def _shape_of(name: str, shapes: tuple[Shape, ...], attributes: tuple[tuple[str, Any], ...]) -> Shape:
+    """Layers repeat, and so does the arithmetic on their sizes."""
+    return ops.OPS[name].shape(*shapes, **dict(attributes))  # type: ignore[misc]
 
 
 def _for_operand(op: str, x: Tensor) -> str:
@@ -104,7 +111,12 @@ class Builder:
         key = (name, tuple(operands), *((k, _key(v)) for k, v in attributes.items()))
         if found := self._find(key):
             return found[0]
-        shape = tuple(map(self.sizes.simplify, definition.shape(*(x.shape for x in operands), **attributes)))
+        shapes = tuple(x.shape for x in operands)
+        if Trait.RESIZES in definition.traits:
+            shape = _shape_of(name, shapes, tuple(attributes.items()))
+        else:
+            shape = definition.shape(*shapes, **attributes)
+        shape = tuple(map(self.sizes.simplify, shape))
         dtype = definition.element(*(x.element for x in operands), **attributes)
         op = Op(name, tuple(operands), attributes, self.location)
         result = simplified(self, op, dtype, shape)

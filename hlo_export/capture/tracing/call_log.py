@@ -8,13 +8,13 @@ import dataclasses
 import itertools
 import math
 import types
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import sympy
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hlo_export.capture.tracing.frames import model_stack, users_line
 from lowering.aten.refs import leaves_of
@@ -73,13 +73,13 @@ class Recorder:
 
     def __init__(self, held: Collection[torch.Tensor]) -> None:
         self._held = {id(x) for x in held}
-        self._identities = WeakIdKeyDictionary()
+        self._identities: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._count = itertools.count()
 
     def identity(self, x: torch.Tensor) -> Any:
-        if x not in self._identities:
-            self._identities[x] = next(self._count)
-        return self._identities[x]
+        if id(x) not in self._identities or self._identities[id(x)][0]() is not x:
+            self._identities[id(x)] = weakref.ref(x), next(self._count)
+        return self._identities[id(x)][1]
 
     def described(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -100,8 +100,10 @@ class Recorder:
 
     def call(self, name: str, arguments: Sequence[Any], result: Any) -> Call | None:
         """Return the entry for a call that has returned, unless it only asked something of a tensor."""
+        if name in _ANSWERED_BY_STAND_INS:
+            return None
         tensors = [x for x in leaves_of(result) if isinstance(x, torch.Tensor)]
-        if name in _ANSWERED_BY_STAND_INS or not (tensors or name in ("__setitem__", "return")):
+        if not (tensors or name in ("__setitem__", "return")):
             return None
         stack = [frame.f_code for frame in model_stack()]
         return Call(name, arguments, list(map(self.described, tensors)), users_line(), stack)

@@ -1,6 +1,7 @@
 """Telling the model's own code from that of PyTorch, Python and this package, on the call stack."""
 
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -50,7 +51,7 @@ def model_stack() -> Iterator[FrameType]:
 
 def users_line(op: str = "") -> Location:
     """Return the innermost line of the model's code that is running."""
-    return _innermost(op, ((frame, frame.f_lineno) for frame in model_stack()))
+    return _innermost(op, zip(model_stack(), itertools.repeat(0)))
 
 
 def failing_line(error: BaseException) -> Location:
@@ -59,12 +60,12 @@ def failing_line(error: BaseException) -> Location:
 
 
 def _innermost(op: str, lines: Iterable[tuple[FrameType, int]]) -> Location:
-    """A model of stock layers has no code of its own, so there it is the outermost `forward`."""
+    """A line of 0 is the one that is running. A model of stock layers gives its outermost `forward`."""
     found = Location(op)
     for frame, line in lines:
         file = frame.f_code.co_filename
         if is_model_file(file) and file != "<string>":  # which is generated, as a dataclass's methods are
-            return Location(op, source_file(frame), line)
+            return Location(op, source_file(frame), line or frame.f_lineno)
         if frame.f_code.co_name == "forward" and not is_our_file(file):
-            found = Location(op, source_file(frame), line)
+            found = Location(op, source_file(frame), line or frame.f_lineno)
     return found

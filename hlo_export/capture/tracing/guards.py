@@ -57,6 +57,7 @@ class Exploration:
     unnamed: Collection[str]
     example_only: str = ""  # why tests on the Dims are not followed, and keep the example's side
     joins_submodules: bool = False
+    most_guards: int = MOST_PATHS  # on one path, each of which stands for one more path
     unjoinable: set[int] = field(default_factory=set)  # the ids of submodules
     verdicts: dict[Hashable, Any] = field(default_factory=dict)  # which the same guards lead to again
     well_formed: set[Condition] = field(default_factory=set)

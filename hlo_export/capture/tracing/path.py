@@ -6,6 +6,7 @@ of two paths differ only where the model's ops do.
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from lowering.passes.branches.guarded import Guarded
 from shape_inference import (
     Condition,
     DimRange,
+    Shape,
     Size,
     SizeEnv,
     all_of,
@@ -38,7 +40,7 @@ from shape_inference import (
     ne,
     negate,
 )
-from shape_inference.conditions import condition_names, conjuncts, holds
+from shape_inference.conditions import Comparison, condition_names, conjuncts, holds
 from shape_inference.regions import Region
 from shape_inference.solving import linear_form
 
@@ -49,6 +51,14 @@ def copy_fields(record: T) -> T:
     """Return a dataclass whose lists, sets and dicts can grow without changing those of `record`."""
     values = {name: copy.copy(x) for name, x in vars(record).items() if isinstance(x, list | set | dict)}
     return dataclasses.replace(record, **values)  # type: ignore[type-var]
+
+
+@functools.lru_cache(1 << 12)
+def _bounds_needed(
+    name: str, shapes: tuple[Shape, ...], attributes: tuple[tuple[str, Any], ...]
+) -> list[Condition]:
+    conditions = ops.OPS[name].conditions(shapes, dict(attributes))
+    return [each for each in conditions if isinstance(each, Comparison) and each.relation == "<="]
 
 
 @dataclass
@@ -157,7 +167,7 @@ class Path(Context):
         progress.guards.append(guard)
         progress.log.append(guard.outcome)
         self.exploration.guards.append(guard)
-        if len(progress.guards) >= MOST_PATHS:
+        if len(progress.guards) >= self.exploration.most_guards:
             raise TooManyPaths
         return guard
 
@@ -349,9 +359,14 @@ class Path(Context):
         """A rule may leave it to PyTorch to refuse a negative size, but PyTorch is not asked."""
         op = ops.checked(name, len(operands), attributes)
         well_formed = self.exploration.well_formed
-        shapes = [x.shape for x in operands]
-        for condition in op.conditions(shapes, attributes) if Trait.RESIZES in op.traits else ():
-            if condition.relation != "<=" or condition in well_formed:  # type: ignore[union-attr]
+        conditions: Sequence[Condition] = ()
+        if Trait.RESIZES in op.traits:
+            given = tuple(
+                (key, tuple(x) if isinstance(x, list | range) else x) for key, x in attributes.items()
+            )
+            conditions = _bounds_needed(name, tuple(x.shape for x in operands), given)
+        for condition in conditions:
+            if condition in well_formed:
                 continue
             if self._depends_on_values(condition):
                 if not self.domain.proves(condition):

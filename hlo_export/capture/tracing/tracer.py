@@ -56,6 +56,8 @@ class Session:
     patches: Patches
     snapshot: Snapshot
     watcher: Watcher
+    # Whether eager has taken the example's arguments, so that no op need be checked against PyTorch by itself.
+    trusts_example: bool = False
     fakes: Fakes = dataclasses.field(default_factory=Fakes)
 
     def instrument_what_ran(self) -> bool:
@@ -319,7 +321,8 @@ class Tracer:
         symbolic = [size for size in sizes if isinstance(size, sympy.Expr)]
         has_scalars = any(isinstance(size, RuntimeScalar) for size in sizes)
         expected = failure = None
-        if b.has_example and not has_scalars and not b.sizes.depends_on_values(names_in(*symbolic)):
+        is_checked = b.has_example and not has_scalars and not self._follows_eager_run()
+        if is_checked and not b.sizes.depends_on_values(names_in(*symbolic)):
             try:
                 expected = self._fakes.results(op, values, b.sizes.examples)
             except Exception as error:
@@ -330,7 +333,9 @@ class Tracer:
             if "as_strided" in op.name():
                 require_dense(self.history.starts_dense_storage(given["self"].content.step))
             results = self._call(op, given, arguments)
-            if b.has_example and (fault := disagreement(op, read_all(results), expected, b.sizes.examples)):
+            if expected is not None and (
+                fault := disagreement(op, read_all(results), expected, b.sizes.examples)
+            ):
                 raise Unsupported(fault)
         except InvalidArguments:
             raise
@@ -340,6 +345,12 @@ class Tracer:
         if b.exploration.handlers.any_catch and not has_scalars and b.may_be_caught():
             self._fail_as_pytorch_does(op, values, symbolic, is_known_to_fail=failure is not None)
         return results
+
+    def _follows_eager_run(self) -> bool:
+        """Whether the ops here are compared with the example's eager run, by `checking.py`."""
+        if not self.session.trusts_example or self.b.in_region:
+            return False
+        return not any(guard.is_on_values for guard in self.b.all_guards)
 
     def _fail_as_pytorch_does(self, op: OpOverload, values: Any, sizes: Any, is_known_to_fail: bool) -> None:
         """Where PyTorch refuses what a rule takes, each size is a path, on which PyTorch is asked."""

@@ -4,12 +4,11 @@ Python calls many by itself, such as properties and operators, and others come b
 A profile function sees them all.
 """
 
-import contextlib
 import gc
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from hlo_export.capture.tracing.frames import is_model_file
@@ -31,10 +30,8 @@ class Watcher:
         self._functions: dict[types.FunctionType, None] = {}
         self._import: types.FrameType | None = None
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with _profiled(self._on_event):
-            yield
+    def watching(self) -> "_Profiled":
+        return _Profiled(self._on_event)
 
     def note(self, frame: types.FrameType) -> None:
         """Count the function that `frame` runs as one that needs hooks."""
@@ -78,22 +75,24 @@ class Watcher:
         self._returned.clear()
 
 
-def paused() -> contextlib.AbstractContextManager[None]:
+def paused() -> "_Profiled":
     """Stop watching while our own code does heavy work, which a profile function would slow down."""
-    return _profiled(None)
+    return _Profiled(None)
 
 
-@contextlib.contextmanager
-def _profiled(function: Any) -> Iterator[None]:
-    previous: Any = sys.getprofile()
-    if previous is function:
-        yield
-        return
-    sys.setprofile(function)
-    try:
-        yield
-    finally:
-        if hasattr(previous, "enable"):  # cProfile's, which is no function
-            previous.enable()
-        else:
-            sys.setprofile(previous)
+class _Profiled:
+    """It is entered for each op, so it is a class: a generator's calls would be profiled too."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._previous: Any = sys.getprofile()
+
+    def __enter__(self) -> None:
+        if self._previous is not self._function:
+            sys.setprofile(self._function)
+
+    def __exit__(self, *error: Any) -> None:
+        if hasattr(self._previous, "enable"):  # cProfile's, which is no function
+            self._previous.enable()
+        elif self._previous is not self._function:
+            sys.setprofile(self._previous)
