@@ -49,6 +49,9 @@ _MACHINERY = (
 _DATA_MODULES = "argparse builtins collections functools itertools operator queue types _collections _thread"
 
 
+_by_type: Any = functools.lru_cache(1024)
+
+
 @dataclass(frozen=True, eq=False)
 class _Globals:
     """Those of one module that some code names."""
@@ -92,7 +95,7 @@ def _is_the_users_class(kind: type) -> bool:
 _IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
-@functools.lru_cache(1024)
+@_by_type
 def _is_off_limits(kind: type) -> bool:
     if issubclass(kind, types.ModuleType | types.FrameType | io.IOBase):
         return True
@@ -111,7 +114,7 @@ def _is_builtin_iterator(value: Any) -> bool:
     )
 
 
-@functools.lru_cache(1024)
+@_by_type
 def _slots(holder_type: type) -> dict[str, Any]:
     kinds = (kind for kind in holder_type.__mro__ if "__slots__" in vars(kind))
     members = (item for kind in kinds for item in vars(kind).items())

@@ -56,7 +56,7 @@ class Session:
     patches: Patches
     snapshot: Snapshot
     watcher: Watcher
-    # Whether eager has taken the example's arguments, so that no op need be checked against PyTorch by itself.
+    # Whether eager has taken the example's arguments, so that no op need be checked by itself.
     trusts_example: bool = False
     fakes: Fakes = dataclasses.field(default_factory=Fakes)
 

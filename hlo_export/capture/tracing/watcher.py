@@ -13,6 +13,7 @@ from typing import Any
 
 from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.instrumentation import is_instrumented
+from lowering.aten.fx.locations import is_ours
 
 _IS_FUNCTION = inspect.CO_OPTIMIZED  # which the body of a class or a module is not
 _IS_GENERATOR = inspect.CO_GENERATOR  # whose frame also returns at each `yield`
@@ -60,6 +61,8 @@ class Watcher:
             if code.co_name == "_find_and_load":  # what an import runs is not the model's work
                 self._import = frame
             elif is_model_file(code.co_filename) and code.co_flags & _IS_FUNCTION:
+                if code.co_filename == "<string>" and is_ours(frame):  # a method of one of our dataclasses
+                    return
                 if id(code) not in self._seen:
                     self._seen[id(code)] = code
                     self._on_first_call(frame)
