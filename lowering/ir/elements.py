@@ -9,6 +9,7 @@ import numpy as np
 
 from lowering.ir.dtypes import INT32, INT64
 from lowering.ir.graph import Tensor
+from lowering.ir.ratios import truncated
 from shape_inference import Size, SizeEnv, canonical, is_static, le, lt, maximum, minimum
 
 _ARITHMETIC: Mapping[str, Callable[[Size, Size], Size]] = {
@@ -66,6 +67,10 @@ class ElementReader:
                 return attributes["size"]
             case "constant":
                 return int(attributes["value"][tuple(place)])
+            case "convert" if operands[0].is_float and not x.rank:
+                size = truncated(self._sizes, operands[0], lambda each: self.element(each, ()))
+                if size is not None:
+                    return size
             case "convert":
                 return self.element(operands[0], place)
             case "negate":
