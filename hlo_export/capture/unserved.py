@@ -1,6 +1,5 @@
 """Telling the user which declared sizes an export does not serve, and why."""
 
-import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from hlo_export.capture.tracing.guards import Constraint
@@ -64,15 +63,13 @@ def _plainly(condition: Condition, sizes: SizeEnv) -> Condition:
 
 def limit_of(constraint: Constraint, point: Point | None, module: Module) -> Limit:
     """`module` has the Dims as they were declared."""
-    condition = _ON_VALUES
-    if condition_names(constraint.condition) <= module.sizes.examples.keys():
-        condition = format_condition(_plainly(constraint.condition, module.sizes))
-    limit = Limit(condition, constraint.origin, constraint.reason)
-    if point is None and condition_names(constraint.condition) <= module.sizes.examples.keys():
-        return dataclasses.replace(limit, reason="\n".join(filter(None, [_UNDECIDED, constraint.reason])))
+    if not condition_names(constraint.condition) <= module.sizes.examples.keys():
+        return Limit(_ON_VALUES, constraint.origin, constraint.reason)
+    text = format_condition(_plainly(constraint.condition, module.sizes))
     if point is None:
-        return limit
-    return dataclasses.replace(limit, fails_at=dict(point), shapes=Signature.of(module).shapes_at(point))
+        return Limit(text, constraint.origin, f"{_UNDECIDED}\n{constraint.reason}".strip())
+    shapes = Signature.of(module).shapes_at(point)
+    return Limit(text, constraint.origin, constraint.reason, fails_at=dict(point), shapes=shapes)
 
 
 def warn_of_trust(constraint: Constraint, point: Point | None) -> None:

@@ -18,7 +18,7 @@ def constant_key(op: Op) -> Hashable:
 
 
 def outline(op: Op, with_sizes: bool = False) -> Hashable:
-    """All of an op but for its operands, and unless asked for, its sizes."""
+    """Return a key that two ops share if only their operands differ, and by default their sizes."""
     if op.name == "constant":
         return constant_key(op)
     if with_sizes:
@@ -40,7 +40,7 @@ def region_outline(graph: Graph, with_sizes: bool = False) -> Hashable:
 
 
 def _role_of_sizes(op: Op) -> Hashable:
-    """What an op's sizes tell of the work that it does, or what must stay a number."""
+    """Return what two paired ops must agree on in their sizes, such as which axes they pad."""
     attributes, shapes = op.attributes, [x.shape for x in op.operands]
     match op.kind:
         case "broadcast_in_dim":
@@ -58,7 +58,7 @@ def _role_of_sizes(op: Op) -> Hashable:
 
 
 def _weights_behind(ops: Sequence[Op]) -> dict[Tensor, frozenset[Hashable]]:
-    """For each value that depends on no input, the weights that it is made from."""
+    """Map each value that depends on no input to the weights that it is made from."""
     found: dict[Tensor, frozenset[Hashable]] = {}
     for op in ops:
         if op.name == "constant":
@@ -104,7 +104,7 @@ def _keys(graph: Graph, shared: int, ops: Sequence[Op], number: Callable[..., in
 
 
 def _finest_shared(first: Sequence[_Key], second: Sequence[_Key]) -> tuple[list[int], list[int]]:
-    """For each op of the two sides, its finest description that an op of the other side has too."""
+    """Return, for each op of the two sides, its finest description that the other side has too."""
     exacts = {key.exact for key in first} & {key.exact for key in second}
     lineages = {key.lineage for key in first if key.exact not in exacts}
     lineages &= {key.lineage for key in second if key.exact not in exacts}

@@ -1,4 +1,4 @@
-"""From ops with conditions to plain StableHLO, in which each run of such ops is one `if`.
+"""Lowering guarded ops to plain StableHLO. Neighbours with the same guard become one `if`.
 
 Consumers work out the shapes in both branches, whichever runs. So a branch that is well formed only at some
 sizes is built for stand-in sizes: the true ones where it can run, and otherwise any at which it could. Its
@@ -35,8 +35,8 @@ from shape_inference.shortening import length_of
 
 
 @dataclass
-class _Run:
-    """What becomes one `if`."""
+class _PendingIf:
+    """The ops that become one `if`."""
 
     test: Condition
     sides: tuple[list[Op], list[Op]] = field(default_factory=lambda: ([], []))
@@ -57,14 +57,15 @@ def _normal(condition: Condition) -> Condition:
 
 
 def emit(guarded: Guarded, sizes: SizeEnv) -> Graph:
-    """`sizes` has the Dims of `guarded`, and the requirements of the whole program."""
+    """Return the plain graph. `sizes` has the Dims of `guarded` and the constraints of the whole program."""
     return _Emitter(guarded, sizes).graph()
 
 
 class _Emitter(Rewriter):
     def __init__(self, guarded: Guarded, sizes: SizeEnv) -> None:
         super().__init__(Builder(sizes))
-        self.source, self.region = guarded.graph, Region(sizes)
+        self.source = guarded.graph
+        self.region = Region(sizes)
         self.ops = guarded.graph.ops
         self.when = {op: condition for op, condition in guarded.when.items() if op.name != "choose"}
         self.users = self.source.users()
@@ -72,53 +73,57 @@ class _Emitter(Rewriter):
         for op in self.ops:
             if op.name not in ("size", "choose") and fixed.issuperset(inputs_of(op)) and _is_static(op):
                 fixed.update(op.results)
-            is_early = all(x.op not in self.when for x in op.operands)
-            if op.results and (op.results[0] in fixed or (is_early and _is_trifling(op))):
+            has_unguarded_operands = all(x.op not in self.when for x in op.operands)
+            if op.results and (op.results[0] in fixed or (has_unguarded_operands and _is_cheap(op))):
                 self.when.pop(op, None)  # work on weights is done ahead of time, outside any branch
 
     def graph(self) -> Graph:
         self.values.update(zip(self.source.parameters, self.parameters_like(self.source), strict=True))
-        run: _Run | None = None
+        pending: _PendingIf | None = None
         for op in self.ops:
-            if run and not self._joins(run, op):
-                self._close(run)
-                run = None
-            if run is None and (test := self._test_of(op)):
-                run = _Run(test)
-                self._joins(run, op)
-            elif run is None:
+            if pending and not self._place(pending, op):
+                self._close(pending)
+                pending = None
+            if pending is None and (test := self._test_of(op)):
+                pending = _PendingIf(test)
+                self._place(pending, op)
+            elif pending is None:
                 self._add(op)
-        if run:
-            self._close(run)
+        if pending:
+            self._close(pending)
         return self.b.finish([self.values[x] for x in self.source.results])
 
     def _test_of(self, op: Op) -> Condition | None:
-        """That of the `if` which the op belongs in."""
+        """Return the condition of the `if` that `op` belongs in, or None if it runs outside any."""
         if op.name == "choose":
             return op.attributes["test"] if op.results[0].rank else None
         return self.when.get(op) if op.results else None
 
-    def _joins(self, run: _Run, op: Op) -> bool:
-        """Put `op` in, before or after the run's `if`, unless it must end the run."""
+    def _place(self, pending: _PendingIf, op: Op) -> bool:
+        """Place `op` inside, before or after the pending `if`. Return False if that must be closed first."""
         inputs, test = inputs_of(op), self._test_of(op)
         if op.name == "check":
-            run.checks.append(op)
+            pending.checks.append(op)
             return True
-        if test is None and op.name != "bind_size" and run.made.isdisjoint(inputs):
+        if test is None and op.name != "bind_size" and pending.made.isdisjoint(inputs):
             self._add(op)
             return True
         if op.name == "choose":
             test = op.attributes["test"]
-        if test is None or (side := run.side_of(test)) is None or not run.choices.keys().isdisjoint(inputs):
+        if (
+            test is None
+            or (side := pending.side_of(test)) is None
+            or not pending.choices.keys().isdisjoint(inputs)
+        ):
             return False
         if op.name == "choose":
             operands = op.operands[::-1] if side else op.operands
-            if any(x.op in run.sides[1 - own] for own, x in enumerate(operands)):
+            if any(x.op in pending.sides[1 - own] for own, x in enumerate(operands)):
                 return False
-            run.choices[op.results[0]] = operands
+            pending.choices[op.results[0]] = operands
         else:
-            run.sides[side].append(op)
-        run.made.update(op.results)
+            pending.sides[side].append(op)
+        pending.made.update(op.results)
         return True
 
     def _add(self, op: Op) -> None:
@@ -133,18 +138,18 @@ class _Emitter(Rewriter):
             operands = [b.select(b.truth(when), operands[0], 0)]
         self.values.update(zip(op.results, self.rewrite(op, operands), strict=True))
 
-    def _close(self, run: _Run) -> None:
-        b, inside = self.b, {*run.sides[0], *run.sides[1], *(x.op for x in run.choices)}
-        made = [[x for op in ops for x in op.results] for ops in run.sides]
+    def _close(self, pending: _PendingIf) -> None:
+        b, inside = self.b, {*pending.sides[0], *pending.sides[1], *(x.op for x in pending.choices)}
+        made = [[x for op in ops for x in op.results] for ops in pending.sides]
         escaping = {x for x in made[0] + made[1] if not inside.issuperset(self.users[x])}
         leaving = [[x for x in side if x in escaping or x in self.source.results] for side in made]
-        shapes = [self._room(x.shape) for x in run.choices]
-        regions, tests = [Graph(), Graph()], (run.test, negate(run.test))
+        shapes = [self._nonnegative(x.shape) for x in pending.choices]
+        regions, tests = [Graph(), Graph()], (pending.test, negate(pending.test))
         for side, region in enumerate(regions):
             with b.inside(region):
-                branch = _Branch(b, self.values, self._stand_ins(run.sides[side], tests[side]))
-                branch.add(run.sides[side])
-                chosen = (branch.any_form(operands[side]) for operands in run.choices.values())
+                branch = _Branch(b, self.values, self._stand_ins(pending.sides[side], tests[side]))
+                branch.add(pending.sides[side])
+                chosen = (branch.any_form(operands[side]) for operands in pending.choices.values())
                 region.results = list(map(functools.partial(fit, b), chosen, shapes))
                 region.results += [branch.values[x] for x in leaving[side]]
         count = len(shapes)
@@ -154,46 +159,53 @@ class _Emitter(Rewriter):
                 idle = [b.full(x.shape, 0, x.element) for x in own[1 - side]]
             region.results[count:] = [*idle, *own[1]] if side else [*own[0], *idle]
             region.prune()
-        b.location = next(op for op in (*run.sides[0], *run.sides[1], *inside) if op).location
+        b.location = next(op for op in (*pending.sides[0], *pending.sides[1], *inside) if op).location
         types = [(x.element, x.shape) for x in regions[0].results]
-        results = b.append("if", [b.truth(run.test)], {}, types, regions) if types else ()
-        self.values.update(zip([*run.choices, *leaving[0], *leaving[1]], results, strict=True))
-        for check in run.checks:
+        results = b.append("if", [b.truth(pending.test)], {}, types, regions) if types else ()
+        self.values.update(zip([*pending.choices, *leaving[0], *leaving[1]], results, strict=True))
+        for check in pending.checks:
             self._add(check)
 
-    def _room(self, shape: Shape) -> Shape:
+    def _nonnegative(self, shape: Shape) -> Shape:
         return tuple(size if self.region.proves(le(0, size)) else maximum(size, 0) for size in shape)
 
     def _stand_ins(self, ops: Sequence[Op], test: Condition) -> dict[str, Size]:
-        """For the Dims at some of whose values `ops` are ill formed. They run where `test` holds."""
+        """Return replacements for Dims that make `ops` well formed at every size.
+
+        The ops run where `test` holds, and there each replacement equals its Dim.
+        """
         trial = Trial(self.b.sizes)
         for op in ops:
             trial.add(op, inputs_of(op))
-        if not (needs := [need for need in trial.needs if not self.region.proves(need)]):
+        if not (
+            constraints := [
+                constraint for constraint in trial.constraints if not self.region.proves(constraint)
+            ]
+        ):
             return {}
         inside = self.region.given(test)
-        unproved = [need for need in needs if not inside.proves(need)]
+        unproved = [constraint for constraint in constraints if not inside.proves(constraint)]
         # The graph checks a constraint on values when it runs, but nothing checks one on the Dims.
-        is_sound = all(self.b.sizes.depends_on_values(condition_names(need)) for need in unproved)
-        if not is_sound or self.region.point(*needs) is None:
+        is_sound = all(self.b.sizes.depends_on_values(condition_names(constraint)) for constraint in unproved)
+        if not is_sound or self.region.point(*constraints) is None:
             reason = "the branch that it is in cannot be built for all sizes"
             raise LoweringError([Obstacle(ops[0].location, reason, "narrow the Dims' ranges")])
-        conditions = [all_of(*self._fewest(needs)), *([] if unproved else [test])]
+        conditions = [all_of(*self._without_implied(constraints)), *([] if unproved else [test])]
         for condition in conditions:
-            if self._meet(clamps := self._clamps(condition), needs):
+            if self._satisfy(clamps := self._clamps(condition), constraints):
                 return clamps
         condition = min(conditions, key=lambda each: sum(map(length_of, sizes_in(each))))
         fork = Fork(self.region, condition)
         options = []
-        for point in self._corners(all_of(condition, *needs)):
+        for point in self._corners(all_of(condition, *constraints)):
             for name in list(point):
-                if self._meet(fewer := {key: n for key, n in point.items() if key != name}, needs):
+                if self._satisfy(fewer := {key: n for key, n in point.items() if key != name}, constraints):
                     point = fewer
             options.append({name: fork.size(symbol(name), value) for name, value in point.items()})
         return min(options, key=lambda option: sum(map(length_of, option.values())))
 
     def _corners(self, condition: Condition) -> list[dict[str, int]]:
-        """A low point and a high one at which `condition` holds, for the Dims that bear on it."""
+        """Return a low point and a high one at which `condition` holds."""
         if (point := self.region.point(condition)) is None:
             return []
         dims = [self.region.sizes.dims[name] for name in point]
@@ -201,8 +213,9 @@ class _Emitter(Rewriter):
         return [self.region.nearest_point(target, condition) or point for target in targets]
 
     def _clamps(self, condition: Condition) -> dict[str, Size]:
-        """Each Dim, brought within the range that it has where `condition` holds."""
-        inside, clamps = self.region.given(condition), {}
+        """Return each Dim of `condition`, clamped to the range that it has where that holds."""
+        inside = self.region.given(condition)
+        clamps = {}
         for name in sorted(condition_names(condition)):
             clamped = size = symbol(name)
             low, high = inside.bounds(size)
@@ -213,22 +226,25 @@ class _Emitter(Rewriter):
             clamps[name] = self.region.sizes.simplify(clamped)
         return clamps
 
-    def _meet(self, stand_ins: Mapping[str, Size], needs: Sequence[Condition]) -> bool:
+    def _satisfy(self, stand_ins: Mapping[str, Size], constraints: Sequence[Condition]) -> bool:
         replace = functools.partial(substitute, values=stand_ins)
-        return all(self.region.proves(map_sizes(need, replace)) for need in needs)
+        return all(self.region.proves(map_sizes(constraint, replace)) for constraint in constraints)
 
-    def _fewest(self, needs: list[Condition]) -> list[Condition]:
-        for need in sorted(needs, key=lambda each: -len(str(each))):
-            others = [each for each in needs if each != need]
-            if others and self.region.given(*others).proves(need):
-                needs = others
-        return needs
+    def _without_implied(self, constraints: list[Condition]) -> list[Condition]:
+        for constraint in sorted(constraints, key=lambda each: -len(str(each))):
+            others = [each for each in constraints if each != constraint]
+            if others and self.region.given(*others).proves(constraint):
+                constraints = others
+        return constraints
 
 
 class _Branch(Rewriter):
+    """Builds one side of an `if`, for the stand-in sizes."""
+
     def __init__(self, b: Builder, outer: dict[Tensor, Tensor], stand_ins: dict[str, Size]) -> None:
         super().__init__(b)
-        self._outer, self._stand_ins = outer, stand_ins
+        self._outer = outer
+        self._stand_ins = stand_ins
 
     def size(self, size: Size) -> Size:
         return self.b.sizes.simplify(substitute(size, self._stand_ins))
@@ -253,6 +269,6 @@ def _is_static(op: Op) -> bool:
     return is_static(*sizes) and all(each.name != "size" and _is_static(each) for each in inner)
 
 
-def _is_trifling(op: Op) -> bool:
+def _is_cheap(op: Op) -> bool:
     """Arithmetic on scalars that cannot fail is not worth a branch."""
     return not (op.regions or op.may_trap or any(x.rank for x in (*op.operands, *op.results)))

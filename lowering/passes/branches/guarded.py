@@ -1,4 +1,4 @@
-"""A graph in which each op has a condition under which it runs."""
+"""A graph in which each op has a guard: the condition on the sizes under which it runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ define("choose", 2, "test", Trait.COPIES)  # its first operand where the test ho
 class Guarded:
     graph: Graph
     dims: dict[str, DimRange]
-    when: dict[Op, Condition] = field(default_factory=dict)  # for the ops that do not always run
+    when: dict[Op, Condition] = field(default_factory=dict)  # the guards of the ops that do not always run
     is_merged: bool = False  # otherwise it is a plain graph already
     numbers: Sequence[Size] = ()  # results that are sizes
 
@@ -24,7 +24,7 @@ class Guarded:
         return self.when.get(op, ALWAYS) if op else ALWAYS
 
     def needed(self, ops: Sequence[Op]) -> list[Op]:
-        """Those of `ops`, which end the graph, that a result or a check needs."""
+        """Return `ops`, which end the graph, without those that no result or check depends on."""
         live: set[Tensor] = set(self.graph.results)
         names = set(names_in(*self.numbers))
         kept = []

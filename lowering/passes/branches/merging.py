@@ -1,4 +1,4 @@
-"""One graph from those of the two sides of a test.
+"""Merging the graphs of the two sides of a branch into one.
 
 Ops that pair up are kept once, and choose between operands and sizes where those differ. The others run on
 their own side only, unless they are proved to give the other side's values too, as a pad by 0 does.
@@ -38,7 +38,10 @@ Pair = tuple[Op | None, Op | None]
 def merge(
     if_true: Guarded, if_false: Guarded, test: Condition, shared: int, context: Sequence[Condition]
 ) -> Guarded:
-    """Both graphs start with the same `shared` ops. `context` is what holds wherever the test is reached."""
+    """Return a graph that computes `if_true` where `test` holds, and `if_false` elsewhere.
+
+    Both graphs start with the same `shared` ops. `context` holds wherever the branch is reached.
+    """
     return _Merger((if_true, if_false), shared).run(test, context)
 
 
@@ -85,11 +88,11 @@ class _Merger:
                 self.names[other.name] = symbol(name)
                 limit = None if other.limit is None else substitute(other.limit, self.names)
                 other = dataclasses.replace(other, name=name, limit=limit)
-            dim = _widened(own, other) if own and other else _also_idle(own or other)  # type: ignore[arg-type]
+            dim = _widened(own, other) if own and other else _including_zero(own or other)  # type: ignore[arg-type]
             dims[dim.name] = dim
         return dims
 
-    def _idle(self, test: Condition) -> Iterator[Condition]:
+    def _zeros_where_unbound(self, test: Condition) -> Iterator[Condition]:
         """Yield what is known of each size that only one side binds: on the other it is 0."""
         for first, second in self.pairs:
             if first and not second and first.name == "bind_size":
@@ -101,7 +104,9 @@ class _Merger:
             yield any_of(is_bound, eq(size, 0))
 
     def run(self, test: Condition, context: Sequence[Condition]) -> Guarded:
-        self.fork = Fork(Region(SizeEnv(self.result.dims.values()), [*context, *self._idle(test)]), test)
+        self.fork = Fork(
+            Region(SizeEnv(self.result.dims.values()), [*context, *self._zeros_where_unbound(test)]), test
+        )
         self.either = functools.cache(self.fork.condition)
         known = [*self.result.graph.parameters, *(x for op in self.ops for x in op.results)]
         self.known = list(dict.fromkeys(n for x in known for n in x.shape if not isinstance(n, int)))
@@ -115,10 +120,10 @@ class _Merger:
             side = int(pair[0] is None)
             add = functools.partial(self._add, when=when, side=side, always=conditions[side] == ALWAYS)
             is_choice = any(op and op.name == "choose" for op in pair)
-            operand = self._operand if is_choice else functools.partial(self._as_it_was, add)
+            operand = self._operand if is_choice else functools.partial(self._with_fixed_sizes, add)
             add(op := self._joined(pair, operand))
             if op.name == "check":
-                self._covers(side, op.operands[0], None, op)
+                self._serves_both_sides(side, op.operands[0], None, op)
         results = zip(*(side.graph.results for side in self.sides), strict=True)
         self.result.graph.results = [self._operand(*pair) for pair in results]
         self.result.numbers = self._shape(*(side.numbers for side in self.sides))
@@ -150,7 +155,7 @@ class _Merger:
     # Ops
 
     def _joined(self, pair: Pair, value: Callable[..., Tensor]) -> Op:
-        """The op that stands for one or two. `value` gives the same for their operands."""
+        """Return the merged op for a pair, or for a lone op. `value` gives its merged operands."""
         like = pair[0] or pair[1]
         assert like is not None
 
@@ -202,8 +207,11 @@ class _Merger:
             self._chosen[first, second] = self._choice(first, second)
         return self._chosen[first, second]
 
-    def _as_it_was(self, add: Callable[[Op], None], *olds: Tensor | None) -> Tensor:
-        """An operand for an op of one side, whose fixed sizes stay so: only a fixed 1 broadcasts."""
+    def _with_fixed_sizes(self, add: Callable[[Op], None], *olds: Tensor | None) -> Tensor:
+        """Return the merged operand of a lone op, cropped or padded to the fixed sizes that it had.
+
+        They must stay fixed, since only a fixed 1 broadcasts.
+        """
         x, region = self._operand(*olds), self.fork.region
         (old,) = (each for each in olds if each is not None)
         sizes = zip(x.shape, old.shape, strict=True)
@@ -227,9 +235,9 @@ class _Merger:
         return op.results[0]
 
     def _choice(self, first: Tensor, second: Tensor) -> Tensor:
-        if self._covers(0, first, second):
+        if self._serves_both_sides(0, first, second):
             return first
-        if self._covers(1, second, first):
+        if self._serves_both_sides(1, second, first):
             return second
         location = next((x.op.location for x in (first, second) if x.op), None) or self.ops[-1].location
         op = Op("choose", (first, second), {"test": self.fork.test}, location)
@@ -241,8 +249,11 @@ class _Merger:
 
     # Dropping a branch
 
-    def _covers(self, side: int, general: Tensor, special: Tensor | None, *readers: Op) -> bool:
-        """If `general`, from one side, is `special` or else true on the other, let it run there too."""
+    def _serves_both_sides(self, side: int, general: Tensor, special: Tensor | None, *readers: Op) -> bool:
+        """Return True, and drop the guards, if the ops of `side` give the other side's value at its sizes.
+
+        Their result is `general`. The other side's value is `special`, or True if that is None.
+        """
         ops = self._behind([general] if special is None else [general, special])
         promoted = [op for op in self._behind([general]) if op in self.owners] + list(readers)
         if any(op.name == "choose" for op in ops) or not self.unconditional.issuperset(promoted):
@@ -257,14 +268,14 @@ class _Merger:
             trial.add(op, inputs_of(op))
         value = trial.value(general)
         same = splat_value(value) == 1 if special is None else value is trial.value(special)
-        if not same or not all(map(region.proves, trial.needs)):
+        if not same or not all(map(region.proves, trial.constraints)):
             return False
         for op in promoted:
             self.result.when.pop(op, None)
         return True
 
     def _behind(self, values: Sequence[Tensor]) -> list[Op]:
-        """The ops that lead to `values` from what both sides compute, and those that fold into them."""
+        """Return the lone ops that `values` depend on, and the shared ones that fold into those."""
         found: set[Op] = set()
         pending = list(values)
         while pending:
@@ -276,7 +287,7 @@ class _Merger:
 
 
 def _zipped(lists: Sequence[Any]) -> list[tuple]:
-    """Pairs, with None for the side that is missing."""
+    """Zip the lists of the two sides, with None for a side that is missing."""
     count = max(len(each or ()) for each in lists)
     return list(zip(*([None] * count if each is None else each for each in lists), strict=True))
 
@@ -289,6 +300,6 @@ def _widened(first: DimRange, second: DimRange) -> DimRange:
     return dataclasses.replace(first, min=low, max=high, limit=outer(maximum, first.limit, second.limit))
 
 
-def _also_idle(dim: DimRange) -> DimRange:
+def _including_zero(dim: DimRange) -> DimRange:
     """Return `dim` with 0 in its range, which is its value in a call that skips the branch that binds it."""
     return _widened(dim, DimRange(dim.name, 0, 0, limit=0))

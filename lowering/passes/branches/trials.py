@@ -1,4 +1,4 @@
-"""Building ops on trial: to learn what they need of the sizes, and what they come to at some of them."""
+"""Rebuilding ops in a scratch graph, to collect their constraints or to simplify them for some sizes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,36 +8,38 @@ from lowering.passes.rewriter import Rewriter
 from shape_inference import Condition, Size, SizeEnv, le
 
 
-class _NotingBuilder(Builder):
+class _RecordingBuilder(Builder):
+    """Records each constraint on the sizes, and enforces none."""
+
     def __init__(self, sizes: SizeEnv) -> None:
         super().__init__(sizes)
-        self.needs: dict[Condition, None] = {}
+        self.constraints: dict[Condition, None] = {}
 
     def require(self, condition: Condition, message: str = "") -> None:
-        self.needs[condition] = None
+        self.constraints[condition] = None
 
     def apply(self, name: str, operands: Sequence[Tensor], /, **attributes: Any) -> Tensor:
-        self.note(name, operands, attributes)
+        self.record(name, operands, attributes)
         return super().apply(name, operands, **attributes)
 
-    def note(self, name: str, operands: Sequence[Tensor], attributes: Mapping[str, Any]) -> None:
-        self.needs.update(dict.fromkeys(OPS[name].conditions([x.shape for x in operands], attributes)))
+    def record(self, name: str, operands: Sequence[Tensor], attributes: Mapping[str, Any]) -> None:
+        self.constraints.update(dict.fromkeys(OPS[name].conditions([x.shape for x in operands], attributes)))
 
 
 class Trial(Rewriter):
     """Rebuilds some ops of a graph. The values that they take from elsewhere are unknowns."""
 
     def __init__(self, sizes: SizeEnv) -> None:
-        self._noting = _NotingBuilder(sizes)
-        super().__init__(self._noting)
+        self._recorder = _RecordingBuilder(sizes)
+        super().__init__(self._recorder)
 
     @property
-    def needs(self) -> list[Condition]:
-        return list(self._noting.needs)
+    def constraints(self) -> list[Condition]:
+        return list(self._recorder.constraints)
 
     def value(self, old: Tensor) -> Tensor:
         if old not in self.values:
-            self._noting.needs.update(dict.fromkeys(le(0, size) for size in old.shape))
+            self._recorder.constraints.update(dict.fromkeys(le(0, size) for size in old.shape))
             self.values[old] = self.b.value(old.element, old.shape)
         return self.values[old]
 
@@ -47,7 +49,7 @@ class Trial(Rewriter):
 
 
 class Specialiser(Trial):
-    """Also simplifies what only shortcuts for special sizes leave behind."""
+    """A trial that also drops the ops that do nothing at its sizes, such as a reduction over one element."""
 
     def size(self, size: Size) -> Size:
         return self.b.sizes.simplify(size)
@@ -58,7 +60,7 @@ class Specialiser(Trial):
 
     def rewrite(self, op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if op.name == "broadcast_in_dim":  # an axis that is 1 only here does not grow
-            self._noting.note(op.name, op.operands, op.attributes)
+            self._recorder.record(op.name, op.operands, op.attributes)
         b, results = self.b, super().rewrite(op, operands)
         if len(results) != 1:
             return results
