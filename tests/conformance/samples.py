@@ -3,7 +3,7 @@
 import functools
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -24,10 +24,12 @@ def entries(dtype: torch.dtype) -> dict[str, Any]:
 class Sample(torch.nn.Module):
     """One call of an op. Every tensor among its arguments is an input of the module."""
 
-    def __init__(self, info: Any, sample: Any) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
         super().__init__()
-        leaves, self.layout = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
-        self.name, self.function = info.name, info.op
+        leaves, self.layout = pytree.tree_flatten((tuple(args), dict(kwargs)))
+        self.name, self.function, self.args, self.kwargs = name, function, args, kwargs
         self.inputs = tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
         self.fixed = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
         self.eval()
@@ -50,11 +52,13 @@ def copies(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     return tuple(x.detach().clone() for x in tensors)
 
 
-def _nature(sample: Sample) -> str:
+def nature_of(sample: Sample) -> str:
     before = torch.get_rng_state()
     try:
         results = sample(*copies(sample.inputs))
     except Exception:  # such as an op that needs CUDA
+        return "fails"
+    if any(result is NotImplemented for result in results):  # an operator's way to fail
         return "fails"
     if not torch.equal(before, torch.get_rng_state()):
         return "random"
@@ -66,8 +70,9 @@ def deterministic_samples(name: str, dtype: torch.dtype, seed: int) -> list[tupl
     """An entry's samples with their numbers, shuffled. One that has an axis to vary comes first."""
     info = entries(dtype)[name]
     torch.manual_seed(seed)
-    samples = [Sample(info, each) for each in itertools.islice(info.sample_inputs("cpu", dtype), _POOL)]
-    natures = [_nature(sample) for sample in samples]
+    pool = itertools.islice(info.sample_inputs("cpu", dtype), _POOL)
+    samples = [Sample(info.name, info.op, (each.input, *each.args), each.kwargs) for each in pool]
+    natures = [nature_of(sample) for sample in samples]
     if name in _UNINITIALISED or ("random" in natures and "sizeable" not in natures):
         return []
     numbers = [i for i, nature in enumerate(natures) if nature not in ("fails", "random")]

@@ -10,7 +10,8 @@ from typing import Any
 
 ROOT = Path(__file__).parents[2]
 GAPS = Path(__file__).with_name("known_gaps.json")
-TARGETS = ("xla", "tflite", "gpu")
+SPELLINGS = "spellings"  # XLA again, for the other ways to write one sample
+TARGETS = ("xla", "tflite", "gpu", SPELLINGS)
 OUTCOMES = ("passes", "refused", "wrong", "crashes")  # from best to worst
 SAMPLES = 3
 

@@ -7,10 +7,10 @@ import torch
 
 from tests.harness import gpu
 
-from .sweep import OUTCOMES, SAMPLES, TARGETS, Result, worst
+from .sweep import OUTCOMES, SAMPLES, SPELLINGS, TARGETS, Result, worst
 from .verdicts import FLOAT32_TOLERANCE, ROUNDING_ALLOWANCE
 
-_TITLES = {"xla": "XLA", "tflite": "TFLite", "gpu": "GPU"}
+_TITLES = {"xla": "XLA", "tflite": "TFLite", "gpu": "GPU", SPELLINGS: "Spellings"}
 _PAGE = """\
 # Operators
 
@@ -38,13 +38,26 @@ PyTorch {version} lists {listed} float32 entries for the CPU in its OpInfo datab
 - The GPU column is a static file for `target="gpu"`, at the sample's size, on
   [a device in software](gpu.md#tests). There floats must match to {gpu_tolerance:g}, and NaN and infinity are
   left out of the inputs and the comparison.
+- The Spellings column runs one sample of each entry on XLA, in each of these ways that eager accepts: with
+  its optional arguments left out; as a method, an operator and each alias; in place; and with `out=` an empty
+  tensor, one of a wider dtype, and a view. With the plain ones, that makes {spellings:,} calls.
 
 ```sh
 python -m tests.conformance                             # everything; fails on any change from known_gaps.json
 python -m tests.conformance --resume                    # only the entries that did not pass last time
 python -m tests.conformance 'fft.*' --samples 20        # more samples of some entries
 python -m tests.conformance --dtype int64 --targets xla
+python -m tests.conformance --targets spellings
 ```
+
+## Ops that depend on memory
+
+| Call | Is refused |
+|---|---|
+| `out=` | if it would resize a view, or if an earlier view of the resized tensor is used |
+| `resize_`, `resize_as_` | if it grows a view, reshapes a non-contiguous tensor or has a `memory_format` |
+| `apply_`, `map_`, `map2_` | unless its tensors are constants |
+| `from_dlpack`, `set_` | always |
 
 ## StableHLO
 
@@ -75,8 +88,8 @@ Random ops do convert: `tests/lowering/aten/test_random.py` checks their distrib
 
 "dynamic" passed at two sizes, and "yes" at the sample's size, which was the only one.
 
-| Entry | XLA | TFLite | GPU |
-|---|---|---|---|
+| Entry | XLA | TFLite | GPU | Spellings |
+|---|---|---|---|---|
 {entries}
 """
 
@@ -112,6 +125,7 @@ def page(names: Sequence[str], found: Mapping[str, Sequence[Result]]) -> str:
         listed=len(names),
         counted=len(found),
         samples=SAMPLES,
+        spellings=sum(result["target"] == SPELLINGS for results in found.values() for result in results),
         tolerance=FLOAT32_TOLERANCE,
         gpu_tolerance=gpu.TOLERANCE,
         allowance=ROUNDING_ALLOWANCE,

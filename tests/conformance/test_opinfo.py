@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 
-from tests.conformance.samples import deterministic_samples, entries
+from tests.conformance.samples import Sample, deterministic_samples, entries
+from tests.conformance.spellings import spellings
 from tests.conformance.sweep import TARGETS, Sweep, describe, known_gaps, worst
 from tests.conformance.verdicts import Trial
 from tests.harness.gpu import needs_gpu
@@ -47,6 +48,15 @@ def test_a_fault_that_shows_only_at_another_size_is_wrong():
     trial, count = Trial(sample), sample.inputs[0].numel()
     sample.function = lambda x: x.sin() + 0.01 * (x.numel() - count)
     assert trial.verdict("xla").outcome == "wrong"
+
+
+def test_an_entry_is_spelt_in_each_way_that_eager_accepts():
+    sample = Sample("sub", torch.sub, (torch.ones(2), torch.ones(2)), {"alpha": 3})
+    spelt = dict(spellings(entries(torch.float32)["sub"], sample))
+    assert {"method", "in place", "subtract", "subtract in place", "empty out", "view as out"} <= spelt.keys()
+    assert "operator" not in spelt  # it takes no alpha
+    assert spelt["defaults"](*sample.inputs)[0].tolist() == [0, 0]
+    assert spelt["view as out"](*sample.inputs)[0].tolist() == [[1, 1], [-2, -2]]
 
 
 def test_random_entries_are_left_out():

@@ -31,7 +31,7 @@ class NotCaptured(Exception):
     """Plain torch.export cannot trace the sample either."""
 
 
-def _export(sample: Sample) -> hlo_export.Program:
+def _export(sample: Sample, always_counts: bool) -> hlo_export.Program:
     """With every axis dynamic that can be, or else with fixed sizes."""
     automatic = (
         tuple({i: torch.export.Dim.AUTO for i, n in enumerate(x.shape) if n} for x in sample.inputs),
@@ -42,7 +42,8 @@ def _export(sample: Sample) -> hlo_export.Program:
                 sample, copies(sample.inputs), dynamic_shapes=dynamic_shapes
             )
         except Exception:
-            if _torch_captures(sample, dynamic_shapes):
+            is_last_try = dynamic_shapes is None
+            if (is_last_try and always_counts) or _torch_captures(sample, dynamic_shapes):
                 raise
     raise NotCaptured
 
@@ -146,11 +147,12 @@ def _failure(error: Exception, at_export: bool) -> Verdict:
 class Trial:
     """One export of a sample, which serves every target."""
 
-    def __init__(self, sample: Sample, grow_first: bool = False) -> None:
+    def __init__(self, sample: Sample, grow_first: bool = False, always_counts: bool = False) -> None:
+        """Without `always_counts`, a sample that torch.export fails on too raises `NotCaptured`."""
         self.sample, self.grow_first = sample, grow_first
         self.failure: Verdict | None = None
         try:
-            self.program = _export(sample)
+            self.program = _export(sample, always_counts)
         except NotCaptured:
             raise
         except Exception as error:

@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
-from .samples import deterministic_samples
+from .samples import Sample, deterministic_samples, entries
+from .spellings import spellings
+from .sweep import SPELLINGS
 from .verdicts import NotCaptured, Trial
 
 _SECONDS_PER_STEP = 120
@@ -21,13 +23,44 @@ _UNCAPTURED_TRIES = 4
 # Their inputs stay valid when cut down, but not when extended by random values.
 _STRUCTURED = re.compile("cholesky|lu_solve|lu_unpack")
 
+Pool = list[tuple[int, Sample]]
+
 
 def _events(
     name: str, dtype: str, seed: int, samples: int, targets: list[str], done: list[list[Any]]
 ) -> Iterator[dict[str, Any]]:
     """Each step is announced first, so that a crash can be blamed on it. Steps in `done` are left out."""
+    pool = deterministic_samples(name, getattr(torch, dtype), seed)
+    if consumers := [target for target in targets if target != SPELLINGS]:
+        yield from _sample_events(name, pool, samples, consumers, done)
+    if SPELLINGS in targets:
+        yield from _spelling_events(entries(getattr(torch, dtype))[name], pool, done)
+
+
+def _spelling_events(info: Any, pool: Pool, done: list[list[Any]]) -> Iterator[dict[str, Any]]:
+    """For the first sample that is captured."""
+    for number, sample in pool[:_UNCAPTURED_TRIES]:
+        for spelling, spelt in spellings(info, sample):
+            step = {"sample": f"{number}, {spelling}", "call": str(spelt), "target": SPELLINGS}
+            if [step["sample"], SPELLINGS] in done:
+                continue
+            yield step
+            try:
+                verdict = Trial(spelt, always_counts=spelt is not sample).verdict("xla")
+            except NotCaptured:
+                break
+            yield step | dataclasses.asdict(verdict)
+            if spelt is sample and verdict.outcome != "passes":
+                return
+        else:
+            return
+
+
+def _sample_events(
+    name: str, pool: Pool, samples: int, targets: list[str], done: list[list[Any]]
+) -> Iterator[dict[str, Any]]:
     tried = uncaptured = 0
-    for number, sample in deterministic_samples(name, getattr(torch, dtype), seed):
+    for number, sample in pool:
         steps = [
             {"sample": number, "call": str(sample), "target": t} for t in targets if [number, t] not in done
         ]
