@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import operator
 import warnings
@@ -29,6 +30,8 @@ from shape_inference.regions import Region
 
 _ONLY_ASK = frozenset("__get__ dim size numel __len__".split())
 _HAND_OUT_MEMORY = frozenset("apply_ map_ map2_ numpy __array__ __dlpack__".split())
+_MOST_CALLS = 100_000
+_CALLS_PER_ROUND = 20
 MOST_ELEMENTS = 1 << 24  # in the inputs of a run, unless the example has more
 
 
@@ -46,17 +49,25 @@ class Run:
         return self.error is not None and not isinstance(self.error, NotKnown)
 
 
+class _Endless(BaseException):
+    """A loop on values may never end on inputs that were made up."""
+
+
 class _Logging(torch.overrides.TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
         self.calls: list[Call] = []
         self.has_failed = False
+        self._steps = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _ONLY_ASK:
             return func(*args, **(kwargs or {}))
+        self._step()
+        if name == "while_loop":  # whose rounds call nothing here
+            args = (functools.partial(self._round, args[0]), *args[1:])
         with paused():
             if name in _HAND_OUT_MEMORY:
                 before_raw_write(args[0])
@@ -68,6 +79,15 @@ class _Logging(torch.overrides.TorchFunctionMode):
                 raise
             self.note(name, arguments, result)
         return result
+
+    def _step(self, count: int = 1) -> None:
+        self._steps += count
+        if self._steps > _MOST_CALLS:
+            raise _Endless
+
+    def _round(self, test: Callable[..., Any], *carried: Any) -> Any:
+        self._step(_CALLS_PER_ROUND)
+        return test(*carried)
 
     def note(self, name: str, arguments: Sequence[Any], result: Any) -> None:
         if (call := self._recorder.call(name, arguments, result)) is not None:
@@ -105,7 +125,10 @@ class Runs:
     def call(self, leaves: Sequence[Any], log: _Logging | None = None) -> Any:
         """Call the model as it is now. The caller undoes what that changes."""
         with warnings.catch_warnings(action="ignore"), log or _Logging(Recorder(())):
-            return call_forward(self.model, *self.declared.call(leaves))
+            try:
+                return call_forward(self.model, *self.declared.call(leaves))
+            except _Endless:
+                raise NotKnown(f"the run makes over {_MOST_CALLS} calls") from None
 
     def at(self, point: Point, in_full: bool = False) -> Run:
         """Return the run at `point`. Unless it must be `in_full`, an earlier one or a dry one will do."""

@@ -4,6 +4,7 @@ from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 
+import hlo_export
 from hlo_export import InputError, LoweringError
 from tests.harness import BATCH, SEQ, TARGETS, Case, check, f32, i64
 
@@ -97,3 +98,15 @@ def test_a_size_from_values_needs_a_bound_only_in_the_static_forms():
     check(case)
     with pytest.raises(LoweringError, match=r"torch\._check"):
         case.export(dynamism="padded")
+
+
+def test_a_loop_that_ends_only_for_valid_inputs_does_not_hang_the_export():
+    class Chase(torch.nn.Module):
+        def forward(self, links):
+            return torch.while_loop(
+                lambda at: at != 2, lambda at: (links.take(at % len(links)),), (links[0] + 0,)
+            )[0]
+
+    shapes = ({0: torch.export.Dim("n", min=2, max=9)},)  # cut to 2 links, the example has a cycle
+    program = hlo_export.export_to_stablehlo(Chase(), (torch.tensor([1, 3, 0, 2]),), dynamic_shapes=shapes)
+    assert program(torch.tensor([3, 2, 0, 1])) == 2
