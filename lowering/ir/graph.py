@@ -16,6 +16,7 @@ import numpy as np
 from lowering.ir import dtypes
 from lowering.ir.errors import Location, Unsupported
 from lowering.ir.ops import OPS, OpDef, Trait
+from lowering.ir.printing import format_graph
 from shape_inference import Shape, Size, format_shape, product
 
 if TYPE_CHECKING:
@@ -128,6 +129,9 @@ class Graph:
     parameters: list[Tensor] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     results: list[Tensor] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return format_graph(self)
 
     def walk(self) -> Iterator[Op]:
         """Every op, those in regions included."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from lowering.ir.calling import Calling
 from lowering.ir.graph import Graph, Tensor
+from lowering.ir.printing import format_module
 from shape_inference import SizeEnv
 
 T = TypeVar("T")
@@ -62,6 +63,9 @@ class Module:
     state: Mapping[str, np.ndarray] = field(default_factory=dict)  # the first value of each
     extra: Sequence[str] = ()  # parameters that a pass added, such as the padded forms' true shapes
     metadata: dict[str, str] = field(default_factory=dict)  # kept as module attributes
+
+    def __str__(self) -> str:
+        return format_module(self)
 
     @classmethod
     def bare(cls, main: Graph, sizes: SizeEnv) -> "Module":

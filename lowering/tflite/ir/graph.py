@@ -12,6 +12,7 @@ import numpy as np
 from lowering.ir import Location
 from lowering.ir.paths import portable_path
 from lowering.tflite.ir.grids import Grid, Scales
+from lowering.tflite.ir.printing import format_subgraph
 from shape_inference import Shape, symbol
 
 RESOURCE = np.dtype(object)  # the handle of a variable
@@ -89,6 +90,9 @@ class Subgraph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+
+    def __str__(self) -> str:
+        return format_subgraph(self)
 
     def walk(self) -> Iterator[Subgraph]:
         """This subgraph, then those of its control flow."""
