@@ -13,7 +13,7 @@ from shape_inference.grammar import format_condition, format_shape, format_size
 
 
 @dataclass(frozen=True)
-class Source:
+class DimSource:
     """Where a Dim is read: the size of that axis of that input is `scale * dim + offset`."""
 
     input: int
@@ -32,13 +32,13 @@ def linear_form(size: Size) -> tuple[str, int, int] | None:
     return (name, scale, offset) if scale > 0 and size == scale * symbol(name) + offset else None
 
 
-def find_sources(shapes: Sequence[Shape]) -> dict[str, Source]:
+def find_sources(shapes: Sequence[Shape]) -> dict[str, DimSource]:
     """For each Dim, the first input axis that gives its value."""
-    sources: dict[str, Source] = {}
+    sources: dict[str, DimSource] = {}
     for index, shape in enumerate(shapes):
         for axis, size in enumerate(shape):
             if form := linear_form(size):
-                sources.setdefault(form[0], Source(index, axis, *form[1:]))
+                sources.setdefault(form[0], DimSource(index, axis, *form[1:]))
     return sources
 
 

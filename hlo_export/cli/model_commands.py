@@ -18,7 +18,7 @@ from hlo_export.cli.console import progress
 from hlo_export.cli.file_commands import convert_to_file, converted
 from hlo_export.cli.outputs import checked_format
 from hlo_export.cli.shapes import parse_inputs
-from hlo_export.cli.sources import Source, load_source
+from hlo_export.cli.sources import LoadedModel, load_source
 from hlo_export.cli.suggestion import suggested_flags
 from hlo_export.conversion import quantization
 from hlo_export.errors import ExportError, VerificationError
@@ -101,7 +101,7 @@ def _require_fit(task: str | None, kind: Format, has_shapes: bool, max_length: i
         raise ExportError(f"{kind.name} cannot hold a model for {task}; name a .tflite file or a folder")
 
 
-def _exported(loaded: Source, inputs: Any, **options: Any) -> Any:
+def _exported(loaded: LoadedModel, inputs: Any, **options: Any) -> Any:
     if not inputs and loaded.needs_shapes:
         with progress("Trying some shapes"):
             command = shlex.join([*_typed_command(), *suggested_flags(loaded)])
@@ -115,7 +115,7 @@ def _exported(loaded: Source, inputs: Any, **options: Any) -> Any:
 
 def _export_for_generation(
     checkpoint: str,
-    loaded: Source,
+    loaded: LoadedModel,
     output: Path,
     kind: Format,
     max_length: int | None,

@@ -33,7 +33,7 @@ _USUAL_SURPLUS = re.compile(
 
 
 @dataclass
-class Source:
+class LoadedModel:
     model: Any
     args: tuple[Any, ...] | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -80,17 +80,17 @@ class Source:
         return (), {name: named[name] for name in order}, shapes
 
 
-def load_source(text: str, model_class: str | None, weights: str | None) -> Source:
+def load_source(text: str, model_class: str | None, weights: str | None) -> LoadedModel:
     text = text.strip() if not os.path.exists(text) else text
     path = Path(text).expanduser()
     library, _, name = (part.strip() for part in text.partition(":"))
     if name and not path.exists() and libraries.names_a_model(library.lower(), name):
         with _seeded():
-            return Source(libraries.build(library.lower(), name, weights).eval())
+            return LoadedModel(libraries.build(library.lower(), name, weights).eval())
     if weights:
         raise ExportError("--weights is for a model that is named as torchvision:NAME or timm:NAME")
     if path.suffix.lower() == ".pt2":
-        return Source(_exported_program(path))
+        return LoadedModel(_exported_program(path))
     if not path.exists() and (match := _CALLABLE.fullmatch(text)):
         return _from_code(match[1].strip(), match[2])
     if path.is_file() or text.endswith(".py"):
@@ -122,7 +122,7 @@ def _exported_program(path: Path) -> ExportedProgram:
         raise FormatError(f"{path} is not a readable file from torch.export.save: {reason}") from error
 
 
-def _from_code(where: str, name: str) -> Source:
+def _from_code(where: str, name: str) -> LoadedModel:
     file = Path(where).expanduser() if where.endswith(".py") else None
     if file and not file.is_file():
         raise ExportError(f"{file} does not exist")
@@ -144,7 +144,7 @@ def _from_code(where: str, name: str) -> Source:
         raise ExportError(f"{where}:{name} must give a module, (module, args) or (module, args, kwargs)")
     if example and isinstance(example[0], torch.Tensor):
         example[0] = (example[0],)
-    return Source(model.eval() if isinstance(model, torch.nn.Module) else model, *example)
+    return LoadedModel(model.eval() if isinstance(model, torch.nn.Module) else model, *example)
 
 
 class TensorsOnly(torch.nn.Module):
@@ -162,7 +162,7 @@ class TensorsOnly(torch.nn.Module):
         return {name: value for name, value in outputs.items() if isinstance(value, torch.Tensor)}
 
 
-def _from_transformers(name: str, model_class: str | None) -> Source:
+def _from_transformers(name: str, model_class: str | None) -> LoadedModel:
     try:
         import transformers
     except ImportError:
@@ -187,7 +187,7 @@ def _from_transformers(name: str, model_class: str | None) -> Source:
         raise ExportError(f"cannot load {name} as a Hugging Face model id or folder: {reason}") from error
     if not model_class:
         _require_its_own_class(config, type(model).__name__, report["unexpected_keys"])
-    return Source(TensorsOnly(model).eval(), untrained=set(report["missing_keys"]))
+    return LoadedModel(TensorsOnly(model).eval(), untrained=set(report["missing_keys"]))
 
 
 def _require_its_own_class(config: Any, built: str, surplus: Collection[str]) -> None:

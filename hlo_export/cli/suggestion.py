@@ -11,7 +11,7 @@ from torch import nn
 
 from hlo_export.capture.eager import scratch_state
 from hlo_export.cli.shapes import parse_inputs
-from hlo_export.cli.sources import Source, TensorsOnly
+from hlo_export.cli.sources import LoadedModel, TensorsOnly
 
 _LARGEST_SIDE, _MOST_TOKENS, _USUAL_SIDE = 1024, 512, 224
 _STEPS = (1, 8, 14, 16, 32, 64)  # of which a model may need its image's sides to be multiples
@@ -21,7 +21,7 @@ _FRAMES = 16
 _Flags = tuple[dict[str, str], dict[str, tuple[int, int]]]  # the sizes of each input, and each Dim's range
 
 
-def suggested_flags(source: Source) -> list[str]:
+def suggested_flags(source: LoadedModel) -> list[str]:
     """The most general of some guesses that the model runs on, or else the last."""
     for shapes, dims in _guesses(source.model):
         used = {name: span for name, span in dims.items() if any(name in text for text in shapes.values())}
@@ -35,7 +35,7 @@ def suggested_flags(source: Source) -> list[str]:
     return list(itertools.chain(*flags))
 
 
-def _tried(source: Source, shapes: dict[str, str], dims: dict[str, tuple[int, int]]) -> Any:
+def _tried(source: LoadedModel, shapes: dict[str, str], dims: dict[str, tuple[int, int]]) -> Any:
     """The model's result, if it runs at the smallest sizes and at uneven ones."""
     texts, result = [f"{name}={text}" for name, text in shapes.items()], None
     for extra in (0, 1):

@@ -11,7 +11,7 @@ from torch.export import Dim
 import hlo_export
 from hlo_export.artifacts.program import Program
 from hlo_export.cli.embedding import Embedder, longest_text
-from hlo_export.cli.sources import Source, TensorsOnly
+from hlo_export.cli.sources import LoadedModel, TensorsOnly
 from hlo_export.errors import ExportError
 from hlo_export.generation import contract, exporting
 from hlo_export.interface.extras import optional
@@ -20,13 +20,13 @@ _USUAL_LENGTH = 2048  # tokens
 _MOST_TEXTS = 256  # in one batch
 
 
-def _stock(loaded: Source) -> Any:
+def _stock(loaded: LoadedModel) -> Any:
     if not isinstance(loaded.model, TensorsOnly):
         raise ExportError("a task needs a Hugging Face model id or folder")
     return loaded.model.model
 
 
-def processor_of(checkpoint: str, loaded: Source) -> Any:
+def processor_of(checkpoint: str, loaded: LoadedModel) -> Any:
     """Its tokenizer, or for speech the processor that holds one."""
     transformers, takes_text = (
         optional("transformers", "generation"),
@@ -40,7 +40,7 @@ def processor_of(checkpoint: str, loaded: Source) -> Any:
         raise ExportError(f"cannot load the tokenizer of {checkpoint}: {reason}") from error
 
 
-def for_generation(loaded: Source, max_length: int | None) -> dict[str, Program]:
+def for_generation(loaded: LoadedModel, max_length: int | None) -> dict[str, Program]:
     model = _stock(loaded)
     if max_length is None:
         max_length = min(_USUAL_LENGTH, exporting.longest(model) or _USUAL_LENGTH)
@@ -49,7 +49,9 @@ def for_generation(loaded: Source, max_length: int | None) -> dict[str, Program]
     return programs
 
 
-def with_tokenizer(programs: Mapping[str, Program], loaded: Source, processor: Any) -> dict[str, Program]:
+def with_tokenizer(
+    programs: Mapping[str, Program], loaded: LoadedModel, processor: Any
+) -> dict[str, Program]:
     """So that `hlo-export generate` needs nothing but the artifact."""
     with tempfile.TemporaryDirectory() as temporary:
         processor.save_pretrained(temporary)
@@ -63,7 +65,7 @@ def with_tokenizer(programs: Mapping[str, Program], loaded: Source, processor: A
     return {**programs, contract.DECODE: Program(notes.attached_to(decode.polymorphic), origin=decode.origin)}
 
 
-def for_embedding(checkpoint: str, loaded: Source, max_length: int | None, dynamism: str) -> Program:
+def for_embedding(checkpoint: str, loaded: LoadedModel, max_length: int | None, dynamism: str) -> Program:
     embedder = Embedder(model := _stock(loaded), checkpoint).eval()
     most = longest_text(model, checkpoint, max_length)
     axes = {0: Dim("batch", min=1, max=_MOST_TEXTS), 1: Dim("tokens", min=1, max=most)}

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from hlo_export.compile import internals, report
 from hlo_export.compile.partition import Partition
-from hlo_export.compile.piece import Options, Piece
+from hlo_export.compile.piece import CompileOptions, Piece
 from hlo_export.compile.symbols import GraphSymbols
 from hlo_export.errors import ExportError
 from lowering.aten.fx.locations import location_of
@@ -29,7 +29,7 @@ def stablehlo(
     """Compile a graph from Dynamo. The options are "fallback" and "rules"."""
     if mode is not None:
         raise ExportError(f"the stablehlo backend has no modes; leave out mode={mode!r}")
-    compile_graph = functools.partial(_compile, Options.parse(options or {}))
+    compile_graph = functools.partial(_compile, CompileOptions.parse(options or {}))
     return internals.aot_autograd(
         fw_compiler=functools.partial(compile_graph, is_forward=True),
         bw_compiler=functools.partial(compile_graph, is_forward=False),
@@ -47,7 +47,7 @@ def _writes(module: GraphModule) -> list[Obstacle]:
     return [Obstacle(location_of(node), reason) for node in nodes if written_arguments(node.target)]
 
 
-def _compile(options: Options, module: GraphModule, inputs: Sequence[Any], is_forward: bool) -> Any:
+def _compile(options: CompileOptions, module: GraphModule, inputs: Sequence[Any], is_forward: bool) -> Any:
     """Lower the largest pieces; each op that proves to be an obstacle splits them further."""
     placeholders = module.graph.find_nodes(op="placeholder")
     weights = {placeholders[i] for i in internals.weight_positions()} if is_forward else set()

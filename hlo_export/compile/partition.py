@@ -43,6 +43,16 @@ def _has_tensors(node: Node) -> bool:
     return any(isinstance(value, torch.Tensor) for value in leaves_of(recorded(node)))
 
 
+def _next_eager_level(level: int) -> int:
+    """Return the first level from `level` on that PyTorch runs. Those are the even ones."""
+    return level if level % 2 == 0 else level + 1
+
+
+def _next_xla_level(level: int) -> int:
+    """Return the first level from `level` on that XLA runs. Those are the odd ones."""
+    return level if level % 2 == 1 else level + 1
+
+
 def _is_about_numbers(node: Node) -> bool:
     """Arithmetic on sizes, assertions about them, and `item`."""
     if node.op != "call_function" or _has_tensors(node):
@@ -84,12 +94,14 @@ class Partition:
             elif parent in self._members:
                 self._members[node] = level
             elif node.op != "call_function" or parent is not None or _is_about_numbers(node):
-                level += level % 2
+                level = _next_eager_level(level)
             elif node in self._eager:
-                level = last_eager = max(level + level % 2, last_eager)
+                level = max(_next_eager_level(level), last_eager)
+                last_eager = level
             else:
                 sources = (self._levels.get(source, 0) for source in self._size_sources([node]))
-                level = self._members[node] = max(level, *sources, 0) | 1
+                level = _next_xla_level(max([level, *sources]))
+                self._members[node] = level
             self._levels[node] = level
 
     def _follows_from_others(self, node: Node) -> bool:

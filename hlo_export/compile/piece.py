@@ -28,12 +28,12 @@ _SCALAR_DTYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class CompileOptions:
     fallback: bool = True
     rules: Mapping[Any, Callable[..., Any]] | None = None
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
+    def parse(cls, given: Mapping[str, Any]) -> "CompileOptions":
         if unknown := given.keys() - {"fallback", "rules"}:
             raise ExportError(f"the stablehlo backend has the options fallback and rules, not {min(unknown)}")
         if not isinstance(given.get("fallback", True), bool):
@@ -43,7 +43,7 @@ class Options:
 
 class Piece(torch.nn.Module):
     def __init__(
-        self, part: Part, symbols: GraphSymbols, weights: Collection[Node], options: Options
+        self, part: Part, symbols: GraphSymbols, weights: Collection[Node], options: CompileOptions
     ) -> None:
         super().__init__()
         self._part, self._symbols, self._options = part, symbols, options

@@ -34,7 +34,7 @@ def symbolic_numbers(node: Node, with_strides: bool = False) -> Iterator[Any]:
 
 
 @dataclass(frozen=True)
-class Source:
+class SymbolSource:
     """The node whose value shows a symbol, and where."""
 
     node: Node
@@ -46,7 +46,7 @@ class Source:
 
 class GraphSymbols:
     def __init__(self, graph: Graph) -> None:
-        self.sources: dict[sympy.Symbol, Source] = {}
+        self.sources: dict[sympy.Symbol, SymbolSource] = {}
         self.shape_env: Any = None
         for with_strides in (False, True):  # XLA's results have the recorded sizes, but not all the strides
             for node in graph.nodes:
@@ -62,13 +62,13 @@ class GraphSymbols:
                 if isinstance(number, torch.SymBool) and isinstance(name, sympy.Eq) and name.rhs == 1:
                     name = name.lhs if not self.is_traced(name.lhs) else name  # a bool from `item`
                 if name.is_Symbol:
-                    self.sources.setdefault(name, Source(node, position))
+                    self.sources.setdefault(name, SymbolSource(node, position))
 
     def is_traced(self, name: sympy.Basic) -> bool:
         """Whether the traced call gave the symbol a value, unlike one that depends on a tensor's values."""
         return name in hints_of(self.shape_env)
 
-    def sources_of(self, expression: sympy.Basic) -> dict[sympy.Symbol, Source]:
+    def sources_of(self, expression: sympy.Basic) -> dict[sympy.Symbol, SymbolSource]:
         names = sorted(expression.free_symbols, key=str)
         return {name: self.sources[name] for name in names if name in self.sources}
 
@@ -100,7 +100,7 @@ class GraphSymbols:
 class Formula(torch.nn.Module):
     """Computes an integer from the values that show its symbols."""
 
-    def __init__(self, expression: sympy.Basic, sources: dict[sympy.Symbol, Source]) -> None:
+    def __init__(self, expression: sympy.Basic, sources: dict[sympy.Symbol, SymbolSource]) -> None:
         super().__init__()
         self._sources = list(sources.values())
         self._names = tuple(sources)

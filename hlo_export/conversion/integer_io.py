@@ -121,7 +121,7 @@ def _fitting(seen: Sequence[np.ndarray], dtype: np.dtype) -> Grid | None:
     for scale in (1, float(np.float32(1 / 255))) if dtype.itemsize == 1 else ():
         grid = Grid(dtype, scale, np.iinfo(dtype).min)
         is_image = all(
-            x.ndim > 2 and np.allclose(grid.values(grid.levels(x)), x, 0, scale / 100) for x in seen
+            x.ndim > 2 and np.allclose(grid.dequantize(grid.quantize(x)), x, 0, scale / 100) for x in seen
         )
         if is_image and high > 64 * scale:
             return grid
@@ -150,5 +150,5 @@ def with_levels(module: Module, grids: PortGrids) -> Module:
 
     inner = Rewriter(b).inline(module.main, list(map(taken, module.main.parameters, grids.inputs)))
     carried = module.ports.parameters(grids.inputs).state
-    state = {name: grid.levels(x) if (grid := carried[name]) else x for name, x in module.state.items()}
+    state = {name: grid.quantize(x) if (grid := carried[name]) else x for name, x in module.state.items()}
     return dataclasses.replace(module, main=b.finish(list(map(returned, inner, grids.outputs))), state=state)

@@ -96,8 +96,8 @@ def _largest_tensor(module: Module, without: Collection[str]) -> int:
 def with_barrier(entry: tables.Entry) -> tables.Entry:
     """Add an output that the very first op sizes late. `CompiledModel` cannot give it a buffer, and fails."""
     e, main = Emitter(entry.sizes, entry.profile), entry.main
-    (limit,) = e.always("NEG", [e.integers(-2)], [(INT32, ())]).outputs  # which LiteRT does not run early
-    (output,) = e.always("RANGE", [e.integers(1), limit, e.integers(1)], [(INT32, (1,))]).outputs
+    (limit,) = e.add_new("NEG", [e.integers(-2)], [(INT32, ())]).outputs  # which LiteRT does not run early
+    (output,) = e.add_new("RANGE", [e.integers(1), limit, e.integers(1)], [(INT32, (1,))]).outputs
     name = claim(BARRIER, set(entry.output_names), lambda count: BARRIER + "_" * count)
     main = Subgraph(main.inputs, e.nodes + main.nodes, [*main.outputs, output])
     return dataclasses.replace(entry, main=main, output_names=[*entry.output_names, name])

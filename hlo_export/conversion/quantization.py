@@ -106,7 +106,7 @@ class Quantizer:
     ) -> tuple[Subgraph, list[sensitivity.Spared]]:
         main, profile, spared = entry.main, self.profile, []
         has_levels = any(
-            x.has_levels or x.grid for node in _nodes(main) for x in (*node.inputs, *node.outputs)
+            x.is_prequantized or x.grid for node in _nodes(main) for x in (*node.inputs, *node.outputs)
         )
         if not (self.mode or has_levels or profile.is_integer):
             return main, []
@@ -130,7 +130,7 @@ class Quantizer:
             if (
                 self.mode is None
                 and self.rounds_dynamically
-                and weight.has_levels
+                and weight.is_prequantized
                 and node.code != "EMBEDDING_LOOKUP"
             ):
                 return "dynamic_int8"

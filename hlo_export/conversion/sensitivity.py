@@ -12,7 +12,7 @@ from lowering.ir.names import claim
 from lowering.tflite.file import tables
 from lowering.tflite.ir.graph import Node
 from lowering.tflite.ir.grids import Grid
-from lowering.tflite.quant.plan import LAYERS, PICKS, Plan
+from lowering.tflite.quant.plan import LAYERS, PICKS, QuantizationPlan
 from lowering.tflite.quant.probe import DYNAMIC, INTEGER, Probe
 
 # The relative error that fixed ranges may add to that of dynamic ones, and that one layer may have there.
@@ -31,7 +31,7 @@ class Spared:
 
 class _Meter:
     def __init__(
-        self, entry: tables.Entry, plan: Plan, switches: Sequence[Switch], feeds: Sequence[Feed]
+        self, entry: tables.Entry, plan: QuantizationPlan, switches: Sequence[Switch], feeds: Sequence[Feed]
     ) -> None:
         self._places = {switch: place for place, switch in enumerate(switches)}
         self._name = claim("switches", set(entry.input_names), lambda count: "switches" + "_" * count)
@@ -49,14 +49,14 @@ class _Meter:
         results = []
         for name, x in zip(self._entry.output_names, self._entry.main.outputs, strict=True):
             joined = np.concatenate([call[name].ravel() for call in calls])
-            results.append(x.grid.values(joined) if isinstance(x.grid, Grid) else joined)
+            results.append(x.grid.dequantize(joined) if isinstance(x.grid, Grid) else joined)
         return results
 
     def error(self, switches: Collection[Switch]) -> float:
         return max(relative_errors(self._results(switches), self._exact), default=0.0)
 
 
-def spared(entry: tables.Entry, plan: Plan, feeds: Sequence[Feed]) -> list[Spared]:
+def spared(entry: tables.Entry, plan: QuantizationPlan, feeds: Sequence[Feed]) -> list[Spared]:
     """The most sensitive first, and as few as meet the budget."""
     nodes = [node for node in entry.main.nodes if node in plan.integer and node.code not in PICKS]
     dynamic = [(node, DYNAMIC) for node in nodes if node.code in LAYERS]

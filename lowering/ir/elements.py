@@ -108,7 +108,7 @@ class ElementReader:
         return self._extreme(x, combiner)
 
     def _extreme(self, x: Tensor, combiner: str) -> Size:
-        """Of positions, which count up from some size."""
+        """Return the largest or smallest element of `iota + offset`, as a size."""
         if not x.rank:
             return self.element(x, ())
         if x.op is None or x.element not in (INT32, INT64):

@@ -12,7 +12,7 @@ from lowering.ir import Module
 from lowering.mlir import bindings
 from lowering.mlir.bindings import ir, stablehlo
 from lowering.mlir.reader import read_module
-from lowering.mlir.writer import Options, write_module
+from lowering.mlir.writer import WriterOptions, write_module
 from lowering.passes.inline import inline_composites
 from shape_inference import ExportError, FormatError
 
@@ -38,7 +38,7 @@ def _digest(before: memoryview, *after: bytes | memoryview) -> bytes:
 
 def to_text(module: Module, locations: bool = False) -> str:
     with bindings.context():
-        written = write_module(module, Options(weights_as_arguments=True))
+        written = write_module(module, WriterOptions(weights_as_arguments=True))
         return written.operation.get_asm(enable_debug_info=locations)
 
 
@@ -50,7 +50,7 @@ def to_native(
     `reuses` gives, for some parameters, the result that takes over their memory.
     """
     with bindings.context():
-        written = write_module(module, Options(False, precision, exact_results)).operation
+        written = write_module(module, WriterOptions(False, precision, exact_results)).operation
         if reuses:
             main, int32 = ir.SymbolTable(written)["main"], ir.IntegerType.get_signless(32)
             notes = [
@@ -77,7 +77,7 @@ def to_bytecode(
         module = inline_composites(module)
     with bindings.context():
         seal = {bindings.SEAL: (_MARK + _BLANK + _LENGTH % 0).decode()}
-        written = write_module(module, Options(weights_as_arguments, precision), seal)
+        written = write_module(module, WriterOptions(weights_as_arguments, precision), seal)
         written.operation.verify()
         data = stablehlo.serialize_portable_artifact(written, target)
     del written

@@ -34,13 +34,13 @@ _MODELS_PRODUCTS = re.compile(
 
 
 @dataclass(frozen=True)
-class Options:
+class WriterOptions:
     weights_as_arguments: bool = False  # they follow the other arguments, and no tensor's data is copied
     precision: str = "default"  # of the model's own products
     exact_results: bool = False  # whether what reads the results may magnify their last bit
 
 
-def write_module(module: Module, options: Options, attributes: Mapping[str, str] = {}) -> Any:
+def write_module(module: Module, options: WriterOptions, attributes: Mapping[str, str] = {}) -> Any:
     if options.precision not in PRECISIONS:
         raise ExportError(f"precision must be one of {', '.join(PRECISIONS)}, not {options.precision!r}")
     least = module.metadata.get(bindings.LEAST_PRECISION)
@@ -66,7 +66,7 @@ def write_module(module: Module, options: Options, attributes: Mapping[str, str]
 
 
 class _Writer:
-    def __init__(self, module: Any, sizes: SizeEnv, options: Options) -> None:
+    def __init__(self, module: Any, sizes: SizeEnv, options: WriterOptions) -> None:
         self.top, self.sizes, self.options = Scope(module.body, sizes), sizes, options
         self.weights: dict[str, Any] = {}
         self.locations: dict[Location, Any] = {}

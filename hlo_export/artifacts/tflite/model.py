@@ -242,7 +242,7 @@ def _each(grids: Sequence[Grid | None]) -> Iterator[Grid | None]:
 
 
 def _as_floats(x: np.ndarray, grid: Grid | None) -> np.ndarray:
-    return grid.values(x) if grid else x
+    return grid.dequantize(x) if grid else x
 
 
 def _as_levels(spec: TensorSpec, tensor: Any, grid: Grid | None) -> Any:
@@ -253,7 +253,7 @@ def _as_levels(spec: TensorSpec, tensor: Any, grid: Grid | None) -> Any:
         raise ShapeError(f"{spec.name}: has dtype {dtype}, but must be float32, or {grid.dtype} levels")
     if np.isnan(array := dtypes.to_numpy(tensor)).any():
         raise InputError(f"{spec.name}: has NaN, which the file's {grid.dtype} cannot hold")
-    return grid.levels(array)
+    return grid.quantize(array)
 
 
 def _cropped(x: np.ndarray, counts: Mapping[int, int]) -> np.ndarray:

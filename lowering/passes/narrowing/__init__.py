@@ -7,7 +7,7 @@ tensor is computed and the rows are picked from that. Where a reshape has merged
 
 from lowering.ir import Module, Op
 from lowering.passes.narrowing.picks import Pick, pick_of
-from lowering.passes.narrowing.planning import PRODUCTS, Plan, Planner
+from lowering.passes.narrowing.planning import PRODUCTS, NarrowingPlan, Planner
 from lowering.passes.narrowing.rebuilding import Narrower
 from shape_inference import SizeEnv, lt
 
@@ -21,7 +21,7 @@ def _saves_half(sizes: SizeEnv, pick: Pick) -> bool:
     )
 
 
-def _plans(module: Module) -> dict[Op, tuple[Pick, Plan]]:
+def _plans(module: Module) -> dict[Op, tuple[Pick, NarrowingPlan]]:
     picks = [pick for op in reversed(module.main.ops) if (pick := pick_of(op))]
     planner, plans, taken = Planner(module.sizes, module.main), {}, set[Op]()
     for pick in picks:

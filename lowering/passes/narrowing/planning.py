@@ -11,12 +11,12 @@ PRODUCTS = ("dot_general", "convolution", "hlo_export.attention")
 
 
 @dataclass
-class Plan:
+class NarrowingPlan:
     """The ops to narrow, latest first, each with the rows that it needs of each operand or None for all."""
 
     steps: dict[Op, list[Rows | None]] = dataclasses.field(default_factory=dict)
     rows: dict[Tensor, Rows] = dataclasses.field(default_factory=dict)  # of the results of those ops
-    bodies: dict[Op, "Plan"] = dataclasses.field(default_factory=dict)
+    bodies: dict[Op, "NarrowingPlan"] = dataclasses.field(default_factory=dict)
 
 
 def _source_axes(op: Op, axis: int) -> list[int | None] | None:
@@ -67,9 +67,9 @@ class Planner:
             if op.name in ("if", "while") or not self.varying.isdisjoint(op.operands):
                 self.varying.update(op.results)
 
-    def plan(self, x: Tensor, rows: Rows, reader: Op | None) -> Plan:
+    def plan(self, x: Tensor, rows: Rows, reader: Op | None) -> NarrowingPlan:
         """For these rows of `x`, which are all that `reader` needs, or else the graph's result."""
-        plan, pending = Plan(), {x.op} if x.op else set()
+        plan, pending = NarrowingPlan(), {x.op} if x.op else set()
         needs: dict[Op | None, list[tuple[Tensor, Rows | None]]] = {reader: [(x, rows)]}
         while pending:
             pending.remove(op := max(pending, key=self.order.__getitem__))
@@ -84,7 +84,7 @@ class Planner:
                 pending.update(y.op for y, part in needs[op] if part and y.op)
         return plan
 
-    def _sources(self, plan: Plan, op: Op, rows: Rows) -> list[Rows | None] | None:
+    def _sources(self, plan: NarrowingPlan, op: Op, rows: Rows) -> list[Rows | None] | None:
         if op.name == "composite":
             return self._through_body(plan, op, rows)
         places = self._places(op, rows.place) if op.operands else None
@@ -124,7 +124,7 @@ class Planner:
         quotient = self.sizes.simplify(floordiv(size, divisor)) if divisor != 0 else 0
         return quotient if product([quotient, divisor]) == size != 0 else None
 
-    def _through_body(self, plan: Plan, op: Op, rows: Rows) -> list[Rows | None] | None:
+    def _through_body(self, plan: NarrowingPlan, op: Op, rows: Rows) -> list[Rows | None] | None:
         """A composite of ours keeps its meaning if the pick passes through all of its decomposition."""
         if not op.kind.startswith("hlo_export."):
             return None

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from lowering.ir import Builder, Graph, Op, Tensor
 from lowering.library.positions import take_along
 from lowering.passes.narrowing.picks import Pick, Place, Rows
-from lowering.passes.narrowing.planning import Plan
+from lowering.passes.narrowing.planning import NarrowingPlan
 from lowering.passes.rewriter import Patterns, Rewriter
 from shape_inference import Shape, Size, SizeEnv, floordiv, product
 
@@ -14,11 +14,11 @@ _PATTERNS = Patterns()
 
 
 class Narrower(Rewriter):
-    def __init__(self, sizes: SizeEnv, plans: Mapping[Op, tuple[Pick, Plan]]) -> None:
+    def __init__(self, sizes: SizeEnv, plans: Mapping[Op, tuple[Pick, NarrowingPlan]]) -> None:
         super().__init__(Builder(sizes), _PATTERNS)
         self.plans = plans
 
-    def narrowed(self, pick: Pick, plan: Plan, known: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    def narrowed(self, pick: Pick, plan: NarrowingPlan, known: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """`known`, which holds the picked rows of old tensors, with those of the plan's results."""
         for op, parts in reversed(plan.steps.items()):
             self.b.location = op.location
@@ -31,7 +31,7 @@ class Narrower(Rewriter):
             known[op.results[0]] = self._rebuilt(pick, plan, op, operands)
         return known
 
-    def _rebuilt(self, pick: Pick, plan: Plan, op: Op, operands: Sequence[Tensor]) -> Tensor:
+    def _rebuilt(self, pick: Pick, plan: NarrowingPlan, op: Op, operands: Sequence[Tensor]) -> Tensor:
         attributes, place = dict(op.attributes), plan.rows[op.results[0]].place
         if op.name == "composite":
             decompose = functools.partial(self._body, pick, plan.bodies[op], op.regions[0])
@@ -40,7 +40,7 @@ class Narrower(Rewriter):
             attributes[key] = _resized(attributes[key], place, pick.count)
         return self.b.apply(op.name, operands, **attributes)
 
-    def _body(self, pick: Pick, plan: Plan, body: Graph, *arguments: Tensor) -> list[Tensor]:
+    def _body(self, pick: Pick, plan: NarrowingPlan, body: Graph, *arguments: Tensor) -> list[Tensor]:
         self.inline(Graph(body.parameters, [op for op in body.ops if op not in plan.steps]), arguments)
         known = self.narrowed(pick, plan, dict(zip(body.parameters, arguments, strict=True)))
         return [known[body.results[0]]]

@@ -33,7 +33,7 @@ def pad_to_bounds(module: Module, bounded_types: bool, bounds: Mapping[str, int]
     padder, main = (BoundedPadder if bounded_types else Padder)(capped(module.sizes, bounds)), module.main
     b, inputs = padder.b, dynamic_positions(main.parameters)
     tensors = [
-        b.parameter(x.element, padder.rooms(x, name))
+        b.parameter(x.element, padder.padded_shape(x, name))
         for x, name in zip(main.parameters, module.parameter_names, strict=True)
     ]
     shapes = {position: b.parameter(INT32, [main.parameters[position].rank]) for position in inputs}

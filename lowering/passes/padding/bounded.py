@@ -26,7 +26,7 @@ class BoundedPadder(Padder):
         if self.b.in_region or all(is_static(*x.shape) for x in op.results):
             return super().rewrite(op, operands)
         if (native := self._native(op, operands)) is not None:
-            return [self.fit(self._static(native, op.results[0].shape), self.rooms(op.results[0]))]
+            return [self.fit(self._static(native, op.results[0].shape), self.padded_shape(op.results[0]))]
         results = super().rewrite(op, operands)
         if op.name in ("broadcast_in_dim", "iota", "composite"):  # typed only once a bounded op reads them
             return results
@@ -54,10 +54,10 @@ class BoundedPadder(Padder):
         return x
 
     def _native(self, op: Op, operands: Sequence[Tensor]) -> Tensor | None:
-        result, rooms = op.results[0], self.rooms(op.results[0])
+        result, padded_shape = op.results[0], self.padded_shape(op.results[0])
         name, attributes = op.name, op.attributes
         if op.has(Trait.ELEMENTWISE) and name != "bitcast_convert" and not op.may_trap:
-            operands = [self._bounded(self.fit(x, rooms), result.shape) for x in operands]
+            operands = [self._bounded(self.fit(x, padded_shape), result.shape) for x in operands]
         elif name == "transpose":
             operands = [self._bounded(operands[0], op.operands[0].shape)]
         elif name == "reshape" and self._only_merges(op.operands[0].shape, result.shape):
@@ -65,7 +65,7 @@ class BoundedPadder(Padder):
             name, attributes = "dynamic_reshape", {}
         else:
             return self._pool(op) if name == "reduce_window" else None
-        types = [(result.element, rooms, self.padded_axes(result.shape))]
+        types = [(result.element, padded_shape, self.padded_axes(result.shape))]
         return self.b.append(name, operands, attributes, types)[0]
 
     def _pool(self, op: Op) -> Tensor | None:
@@ -79,13 +79,19 @@ class BoundedPadder(Padder):
         shape = tuple(map(sum, zip(old.shape, window["low"], window["high"], strict=True)))
         unpadded = {**window, "low": none, "high": none}
         assert op.definition.shape is not None
-        rooms, axes = op.definition.shape(x.shape, **unpadded), self.padded_axes(old.shape)
-        return self.b.append(op.name, [self._bounded(x, shape)], unpadded, [(old.element, rooms, axes)])[0]
+        padded_shape, axes = op.definition.shape(x.shape, **unpadded), self.padded_axes(old.shape)
+        return self.b.append(
+            op.name, [self._bounded(x, shape)], unpadded, [(old.element, padded_shape, axes)]
+        )[0]
 
     def _only_merges(self, old: Shape, new: Shape) -> bool:
         def merges(before: Shape, after: Shape) -> bool:
-            rooms = [self.room(size) for size in before]
-            fits = len(after) == 1 and math.prod(rooms) == self.room(after[0]) and min(rooms, default=1) > 1
+            padded_shape = [self.padded_size(size) for size in before]
+            fits = (
+                len(after) == 1
+                and math.prod(padded_shape) == self.padded_size(after[0])
+                and min(padded_shape, default=1) > 1
+            )
             return is_static(*before, *after) or (fits and not is_static(*before) and not is_static(*after))
 
         return all(merges(group.old, group.new) for group in groups_of(self.sizes, old, new))

@@ -1,4 +1,4 @@
-"""Values held at their bounds: their room, their true sizes, and what their padding is known to hold."""
+"""Values held at their bounds: their padded sizes, their true sizes, and what their padding holds."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -11,7 +11,7 @@ from lowering.library.views import fit
 from lowering.passes.rewriter import Rewriter
 from lowering.passes.size_arguments import SizeTensors
 from shape_inference import ExportError, Shape, Size, SizeEnv, format_shape, is_static, maximum, names_in
-from shape_inference.solving import Source
+from shape_inference.solving import DimSource
 
 _MOST_ELEMENTS = 2**31 - 1  # positions are int32
 _MOST_BYTES = 16 << 30
@@ -38,18 +38,18 @@ class Masker(Rewriter):
         self.fills: dict[Tensor, dict[tuple[int, Size], np.ndarray]] = {}
         self._bounds: dict[Size, Size | None] = {}
 
-    def is_exact(self, *sizes: Size) -> bool:
+    def is_unpadded(self, *sizes: Size) -> bool:
         """Whether axes of these sizes have no padding."""
         return names_in(*sizes).isdisjoint(self.padded)
 
     def padded_axes(self, shape: Shape) -> list[int]:
-        return [axis for axis, size in enumerate(shape) if not self.is_exact(size)]
+        return [axis for axis, size in enumerate(shape) if not self.is_unpadded(size)]
 
     def upper_bound(self, size: Size) -> Size | None:
         return self.sizes.upper_bound(size)
 
     def bound(self, size: Size) -> Size:
-        if self.is_exact(size):
+        if self.is_unpadded(size):
             return size
         if size not in self._bounds:
             self._bounds[size] = self.upper_bound(size)
@@ -67,31 +67,31 @@ class Masker(Rewriter):
             f'  fix: declare Dim("{dim.name}", max=...) or Dim.DYNAMIC(max=...)'
         )
 
-    def room(self, size: Size) -> Size:
-        return size if self.is_exact(size) else self.b.sizes.simplify(maximum(self.bound(size), 1))
+    def padded_size(self, size: Size) -> Size:
+        return size if self.is_unpadded(size) else self.b.sizes.simplify(maximum(self.bound(size), 1))
 
-    def rooms(self, old: Tensor, what: str = "") -> Shape:
-        rooms = tuple(map(self.room, old.shape))
-        if rooms == old.shape or not is_static(*rooms):
-            return rooms
-        count = math.prod(rooms)
+    def padded_shape(self, old: Tensor, what: str = "") -> Shape:
+        padded_shape = tuple(map(self.padded_size, old.shape))
+        if padded_shape == old.shape or not is_static(*padded_shape):
+            return padded_shape
+        count = math.prod(padded_shape)
         size = count * old.element.itemsize
         if count > _MOST_ELEMENTS or size > _MOST_BYTES:
             dims = " and ".join(str(self.sizes.dims[name]) for name in sorted(names_in(*old.shape)))
             lines = [
                 f"{what or self.b.location.op} needs {size / 2**30:,.1f} GiB at the bounds: "
-                f"{old} becomes [{format_shape(rooms)}] for {dims}",
+                f"{old} becomes [{format_shape(padded_shape)}] for {dims}",
                 *self.b.location.excerpt(),
                 'fix: lower a max, or use dynamism="polymorphic"',
             ]
             raise ExportError("\n  ".join(lines))
-        return rooms
+        return padded_shape
 
     def fit(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
         return fit(self.b, x, shape)
 
-    def fit_axis(self, x: Tensor, axis: int, room: Size) -> Tensor:
-        return self.fit(x, [room if i == axis else size for i, size in enumerate(x.shape)])
+    def fit_axis(self, x: Tensor, axis: int, padded_size: Size) -> Tensor:
+        return self.fit(x, [padded_size if i == axis else size for i, size in enumerate(x.shape)])
 
     def widened(self, x: Tensor, axis: int, least: Size) -> Tensor:
         return self.fit_axis(x, axis, maximum(x.shape[axis], least))
@@ -107,14 +107,14 @@ class Masker(Rewriter):
 
     # True sizes
 
-    def read_dim(self, name: str, source: Source, sizes: Tensor, place: int) -> None:
+    def read_dim(self, name: str, source: DimSource, sizes: Tensor, place: int) -> None:
         """The vector `sizes` holds, at `place`, the true size of the axis that gives this Dim."""
         size = self.b.convert(self.b.reshape(self.b.slice_axis(sizes, 0, place, place + 1), []), INT64)
         size = size - source.offset if source.offset else size
         self.scalars.dims[name] = size / source.scale if source.scale > 1 else size
 
     def scalar(self, size: Size, dtype: np.dtype = INT32) -> Tensor:
-        if self.is_exact(size):
+        if self.is_unpadded(size):
             return self.b.size(size, dtype)
         return self.b.convert(self.scalars.size(size), dtype)
 
@@ -123,14 +123,14 @@ class Masker(Rewriter):
 
     # Masks
 
-    def valid(self, rooms: Shape, shape: Shape, axes: Sequence[int]) -> Tensor:
+    def valid(self, padded_shape: Shape, shape: Shape, axes: Sequence[int]) -> Tensor:
         """True within the true sizes of `axes`, of which there is at least one."""
-        masks = [self.b.iota([rooms[axis]]) < self.scalar(shape[axis]) for axis in axes]
-        small = [rooms[axis] for axis in axes]
+        masks = [self.b.iota([padded_shape[axis]]) < self.scalar(shape[axis]) for axis in axes]
+        small = [padded_shape[axis] for axis in axes]
         mask = self.b.broadcast(masks[0], small, [0])
         for position, other in enumerate(masks[1:], 1):
             mask = mask & self.b.broadcast(other, small, [position])
-        return self.b.broadcast(mask, rooms, axes)
+        return self.b.broadcast(mask, padded_shape, axes)
 
     def fill_of(self, x: Tensor, axis: int, size: Size) -> np.ndarray | None:
         everywhere = splat_value(x)
@@ -140,7 +140,7 @@ class Masker(Rewriter):
         """The new value of `old`, with `value` in the padding of those `axes` that are dynamic."""
         x, shape = self.values[old], old.shape
         fill = splat_value(value) if isinstance(value, Tensor) else dtypes.to_array(value, x.element)
-        dynamic = [axis for axis in sorted(axes) if not self.is_exact(shape[axis])]
+        dynamic = [axis for axis in sorted(axes) if not self.is_unpadded(shape[axis])]
         axes = [axis for axis in dynamic if not _same(self.fill_of(x, axis, shape[axis]), fill)]
         if not axes:
             return x

@@ -19,11 +19,11 @@ _PATTERNS = Patterns()
 
 class Padder(Masker):
     def rewrite(self, op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        rooms = [self.rooms(x) for x in op.results]
+        padded_shape = [self.padded_shape(x) for x in op.results]
         if (results := _PATTERNS.apply(self, op, operands)) is None:  # a copy would read the padding
             reason = f"{op.name} has no rule for padded operands"
             raise LoweringError([Obstacle(op.location, reason, 'use dynamism="polymorphic"')])
-        return list(map(self.fit, results, rooms))
+        return list(map(self.fit, results, padded_shape))
 
     def typed(self, x: Tensor, old: Tensor) -> Tensor:
         """The hook through which the bounded form gives `x` the true sizes of `old`."""
@@ -41,7 +41,7 @@ _PATTERNS.on("constant", "check", "fft")(Padder.copy)  # the axes that an FFT re
 
 @_PATTERNS.on(Trait.ELEMENTWISE)
 def _elementwise(p: Padder, op: Op, *given: Tensor) -> Tensor:
-    operands = [p.fit(x, p.rooms(op.results[0])) for x in given]
+    operands = [p.fit(x, p.padded_shape(op.results[0])) for x in given]
     if op.may_trap and splat_value(divisor := operands[1]) is None:
         operands[1] = p.fit(p.masked(op.operands[1], range(divisor.rank), 1), divisor.shape)
     result = p.b.apply(op.name, operands, **op.attributes)
@@ -65,7 +65,7 @@ def _bind_size(p: Padder, op: Op, value: Tensor, name: str) -> list[Tensor]:
 
 @_pads("iota")
 def _iota(p: Padder, op: Op, shape: Shape, dtype: np.dtype) -> Tensor:
-    return p.b.iota([p.room(shape[0])], 0, dtype)
+    return p.b.iota([p.padded_size(shape[0])], 0, dtype)
 
 
 @_pads("while")
@@ -77,8 +77,10 @@ def _while(p: Padder, op: Op, *carried: Tensor) -> Sequence[Tensor]:
 
 @_pads("if")
 def _if(p: Padder, op: Op, test: Tensor) -> Sequence[Tensor]:
-    rooms = [p.rooms(x) for x in op.results]
-    branches = (lambda graph=graph: list(map(p.fit, p.inline(graph, []), rooms)) for graph in op.regions)
+    padded_shape = [p.padded_shape(x) for x in op.results]
+    branches = (
+        lambda graph=graph: list(map(p.fit, p.inline(graph, []), padded_shape)) for graph in op.regions
+    )
     return p.b.cond(test, *branches)
 
 
@@ -87,10 +89,10 @@ def _if(p: Padder, op: Op, test: Tensor) -> Sequence[Tensor]:
 
 @_pads("broadcast_in_dim")
 def _broadcast_in_dim(p: Padder, op: Op, x: Tensor, shape: Shape, dims: Ints) -> Tensor:
-    rooms = p.rooms(op.results[0])
+    padded_shape = p.padded_shape(op.results[0])
     sources = zip(op.operands[0].shape, dims, strict=True)
-    x = p.fit(x, [1 if size == 1 else rooms[axis] for size, axis in sources])
-    return p.b.broadcast(x, rooms, dims)
+    x = p.fit(x, [1 if size == 1 else padded_shape[axis] for size, axis in sources])
+    return p.b.broadcast(x, padded_shape, dims)
 
 
 @_pads("reshape")
@@ -107,7 +109,7 @@ def _transpose(p: Padder, op: Op, x: Tensor, permutation: Ints) -> Tensor:
 def _window_at(p: Padder, x: Tensor, axis: int, start: Size, length: Size) -> Tensor:
     """`length` elements from `start`, which may reach beyond the end."""
     x = p.widened(x, axis, p.bound(start) + length)
-    if p.is_exact(start):
+    if p.is_unpadded(start):
         return p.b.slice_axis(x, axis, start, start + length)
     starts = [p.scalar(start if i == axis else 0) for i in range(x.rank)]
     return p.block(x, starts, [length if i == axis else n for i, n in enumerate(x.shape)])
@@ -115,8 +117,8 @@ def _window_at(p: Padder, x: Tensor, axis: int, start: Size, length: Size) -> Te
 
 @_pads("slice")
 def _slice(p: Padder, op: Op, x: Tensor, start: Shape, limit: Shape, stride: Ints) -> Tensor:
-    for axis, room in enumerate(p.rooms(op.results[0])):
-        x = _window_at(p, x, axis, start[axis], maximum((room - 1) * stride[axis] + 1, 0))
+    for axis, padded_size in enumerate(p.padded_shape(op.results[0])):
+        x = _window_at(p, x, axis, start[axis], maximum((padded_size - 1) * stride[axis] + 1, 0))
     return p.b.slice(x, [0] * x.rank, x.shape, stride)
 
 
@@ -147,28 +149,28 @@ def _dynamic_update_slice(p: Padder, op: Op, x: Tensor, update: Tensor, *starts:
 
 @_pads("pad")
 def _pad(p: Padder, op: Op, x: Tensor, value: Tensor, low: Shape, high: Shape, interior: Ints) -> Tensor:
-    rooms = p.rooms(op.results[0])
+    padded_shape = p.padded_shape(op.results[0])
     x = p.masked(op.operands[0], (axis for axis in range(x.rank) if high[axis] != 0), value)
     lows = [p.bound(size) for size in low]
     lengths = list(map(spread, x.shape, interior))
     highs = [
-        maximum(room - size - (n if p.is_exact(n) else 0), 0)
-        for room, size, n in zip(rooms, lengths, low, strict=True)
+        maximum(padded_size - size - (n if p.is_unpadded(n) else 0), 0)
+        for padded_size, size, n in zip(padded_shape, lengths, low, strict=True)
     ]
     x = p.b.pad(x, value, lows, highs, interior)
     for axis in p.padded_axes(low):
         starts = [p.scalar(lows[axis]) - p.scalar(low[axis]) if i == axis else 0 for i in range(x.rank)]
-        x = p.block(x, starts, [rooms[axis] if i == axis else n for i, n in enumerate(x.shape)])
+        x = p.block(x, starts, [padded_shape[axis] if i == axis else n for i, n in enumerate(x.shape)])
     return x
 
 
 @_pads("concatenate")
 def _concatenate(p: Padder, op: Op, *parts: Tensor, axis: int) -> Tensor:
-    rooms, lengths = p.rooms(op.results[0]), [x.shape[axis] for x in op.operands]
-    parts = tuple(p.fit(x, [*rooms[:axis], x.shape[axis], *rooms[axis + 1 :]]) for x in parts)
+    padded_shape, lengths = p.padded_shape(op.results[0]), [x.shape[axis] for x in op.operands]
+    parts = tuple(p.fit(x, [*padded_shape[:axis], x.shape[axis], *padded_shape[axis + 1 :]]) for x in parts)
     result = p.b.concatenate(parts, axis)
     for position, part in enumerate(parts):
-        if not p.is_exact(offset := p.sizes.simplify(sum(lengths[:position]))):
+        if not p.is_unpadded(offset := p.sizes.simplify(sum(lengths[:position]))):
             corner = [p.scalar(offset if i == axis else 0) for i in range(part.rank)]
             result = p.b.update_slice(result, part, corner)
     return result
@@ -178,8 +180,8 @@ def _concatenate(p: Padder, op: Op, *parts: Tensor, axis: int) -> Tensor:
 def _reverse(p: Padder, op: Op, x: Tensor, axes: Ints) -> Tensor:
     x, shape = p.b.reverse(x, axes), op.operands[0].shape
     for axis in set(axes).intersection(p.padded_axes(shape)):
-        room = x.shape[axis]
-        x = _window_at(p, x, axis, p.sizes.simplify(room - shape[axis]), room)
+        padded_size = x.shape[axis]
+        x = _window_at(p, x, axis, p.sizes.simplify(padded_size - shape[axis]), padded_size)
     return x
 
 
@@ -188,7 +190,7 @@ def _reverse(p: Padder, op: Op, x: Tensor, axes: Ints) -> Tensor:
 
 @_pads("take")
 def _take(p: Padder, op: Op, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    if p.is_exact(*op.operands[1].shape):
+    if p.is_unpadded(*op.operands[1].shape):
         return p.b.take(x, indices, axis)
     x = p.widened(x, axis, 1)
     return p.b.take(x, p.b.clamp(indices, 0, x.shape[axis] - 1), axis)
@@ -203,7 +205,7 @@ def _addressable(p: Padder, x: Tensor, indices: Tensor) -> Tensor:
 
 @_pads("gather_nd")
 def _gather_nd(p: Padder, op: Op, x: Tensor, indices: Tensor) -> Tensor:
-    if p.is_exact(*op.operands[1].shape):
+    if p.is_unpadded(*op.operands[1].shape):
         return p.b.gather_nd(x, indices)
     x = _addressable(p, x, indices)
     last = _vector(p, [size - 1 for size in x.shape[: indices.shape[-1]]], indices.element)
@@ -248,8 +250,8 @@ def _dot_general(p: Padder, op: Op, x: Tensor, y: Tensor, **axes: Ints) -> Tenso
     paired = ([*axes[f"{side}_batch"], *axes[f"{side}_contract"]] for side in ("lhs", "rhs"))
     pairs = zip(*paired, strict=True)
     for left, right in pairs:
-        room = minimum(x.shape[left], y.shape[right])
-        x, y = p.fit_axis(x, left, room), p.fit_axis(y, right, room)
+        padded_size = minimum(x.shape[left], y.shape[right])
+        x, y = p.fit_axis(x, left, padded_size), p.fit_axis(y, right, padded_size)
     return p.b.apply("dot_general", [x, y], **axes)
 
 
@@ -258,19 +260,19 @@ def _convolution(
     p: Padder, op: Op, x: Tensor, kernel: Tensor, high: Ints, groups: int, **window: Ints
 ) -> Tensor:
     taps = op.operands[1].shape
-    if groups > 1 and not p.is_exact(*taps[:2]):
+    if groups > 1 and not p.is_unpadded(*taps[:2]):
         reason = f"the channels of a grouped convolution depend on {', '.join(sorted(names_in(*taps[:2])))}"
         raise LoweringError(
             [Obstacle(op.location, reason, 'fix their number, or use dynamism="polymorphic"')]
         )
-    overhung = [axis for axis in range(2, x.rank) if high[axis - 2] > 0 or not p.is_exact(taps[axis])]
+    overhung = [axis for axis in range(2, x.rank) if high[axis - 2] > 0 or not p.is_unpadded(taps[axis])]
     x = p.masked(op.operands[0], [1, *overhung], 0)
     kernel = p.masked(op.operands[1], range(1, x.rank), 0)
     x = p.fit_axis(x, 1, kernel.shape[1] * groups)
     spare = [0] * len(high)
-    for axis in p.padded_axes(taps[2:]):  # a kernel that is shorter than its room leaves more windows
-        room = kernel.shape[2 + axis]
-        most = p.b.sizes.upper_bound(room) or p.b.static(room, "the bound of a kernel's size")
+    for axis in p.padded_axes(taps[2:]):  # a kernel that is shorter than its padded size leaves more windows
+        padded_size = kernel.shape[2 + axis]
+        most = p.b.sizes.upper_bound(padded_size) or p.b.static(padded_size, "the bound of a kernel's size")
         spare[axis] = window["dilation"][axis] * (most - max(p.sizes.lower_bound(taps[2 + axis]) or 0, 1))
     high = list(map(sum, zip(high, spare, strict=True)))
     return p.b.convolution(x, kernel, high=high, groups=groups, **window)

@@ -11,7 +11,7 @@ from lowering.passes.padding.padder import Padder
 from shape_inference import Size, SizeEnv, names_in
 from shape_inference.ceilings import Ceilings
 from shape_inference.conditions import condition_names
-from shape_inference.solving import Source
+from shape_inference.solving import DimSource
 
 
 class _ReadsTrueSize(Exception):
@@ -31,7 +31,7 @@ class _PartialPadder(Padder):
         return self._ceilings.of(size) if self.b.sizes.dims else super().upper_bound(size)
 
     def scalar(self, size: Size, *dtype: dtypes.DType) -> Tensor:
-        if self._is_in_composite and not self.is_exact(size):
+        if self._is_in_composite and not self.is_unpadded(size):
             raise _ReadsTrueSize
         return super().scalar(size, *dtype)
 
@@ -39,13 +39,15 @@ class _PartialPadder(Padder):
         if op.name == "bind_size":
             return op.attributes["name"] in self.padded
         shapes = [*(x.shape for x in (*op.operands, *op.results)), *op.sizes]
-        return not all(self.is_exact(*shape) for shape in shapes) or any(map(self._pads_within, op.regions))
+        return not all(self.is_unpadded(*shape) for shape in shapes) or any(
+            map(self._pads_within, op.regions)
+        )
 
     def rewrite(self, op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self._pads(op):
             return self.copy(op, *operands)
         if op.name == "composite" and (results := self._as_composite(op, operands)):
-            return list(map(self.fit, results, map(self.rooms, op.results)))
+            return list(map(self.fit, results, map(self.padded_shape, op.results)))
         return super().rewrite(op, operands)
 
     def _as_composite(self, op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
@@ -60,15 +62,15 @@ class _PartialPadder(Padder):
         if op.kind == "hlo_export.top_k":  # padding that ties with true elements stays behind them
             x, count = (
                 self.masked(op.operands[0], [x.rank - 1], dtypes.lowest(x.element)),
-                self.rooms(op.results[0])[-1],
+                self.padded_shape(op.results[0])[-1],
             )
             return selection.top_k(b, self.widened(x, x.rank - 1, count), count)
         if (result := self._on_masked(op, *operands)) is not None:
             return [result]
         given = {size for each in op.operands for size in each.shape}
-        if not all(size in given or self.is_exact(size) for each in op.results for size in each.shape):
+        if not all(size in given or self.is_unpadded(size) for each in op.results for size in each.shape):
             return None
-        if not self._have_equal_rooms(op.operands):
+        if not self._are_padded_alike(op.operands):
             return None
         outer, self._is_in_composite = self._is_in_composite, True
         try:
@@ -79,10 +81,10 @@ class _PartialPadder(Padder):
         finally:
             self._is_in_composite = outer
 
-    def _have_equal_rooms(self, operands: Sequence[Tensor]) -> bool:
+    def _are_padded_alike(self, operands: Sequence[Tensor]) -> bool:
         """Axes that only a check makes equal, as a count and a weight's size, are padded differently."""
         columns = itertools.zip_longest(*(reversed(x.shape) for x in operands), fillvalue=1)
-        return all(self.is_exact(*column) or len(set(column) - {1}) == 1 for column in columns)
+        return all(self.is_unpadded(*column) or len(set(column) - {1}) == 1 for column in columns)
 
     def _on_masked(self, op: Op, x: Tensor, *others: Tensor) -> Tensor | None:
         """The composites that ignore padding which holds the right number."""
@@ -97,7 +99,7 @@ class _PartialPadder(Padder):
                 return windows.max_pool(b, self.masked(old, overhung, lowest), **attributes)
             case "hlo_export.avg_pool":
                 return windows.avg_pool(b, self.masked(old, overhung, 0), **attributes)
-            case "hlo_export.conv_transpose" if self.is_exact(*op.operands[1].shape):
+            case "hlo_export.conv_transpose" if self.is_unpadded(*op.operands[1].shape):
                 image = self.fit_axis(self.masked(old, range(2, x.rank), 0), 1, others[0].shape[0])
                 return windows.conv_transpose(b, image, others[0], **attributes)
         return None
@@ -116,7 +118,7 @@ def pad_dims(
     module: Module,
     padded: Collection[str],
     counted: Mapping[int, Sequence[int]],
-    sources: Mapping[str, Source],
+    sources: Mapping[str, DimSource],
 ) -> Module:
     """`module` without the `padded` Dims.
 
@@ -125,7 +127,7 @@ def pad_dims(
     """
     p, main = _PartialPadder(module.sizes, padded), module.main
     named = zip(main.parameters, module.parameter_names, strict=True)
-    parameters = [p.b.parameter(x.element, p.rooms(x, name)) for x, name in named]
+    parameters = [p.b.parameter(x.element, p.padded_shape(x, name)) for x, name in named]
     if sources:
         sizes, module = p.b.parameter(INT32, [len(sources)]), dataclasses.replace(module, extra=["sizes"])
         for place, (name, source) in enumerate(sources.items()):

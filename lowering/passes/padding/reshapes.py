@@ -25,28 +25,28 @@ def groups_of(sizes: SizeEnv, old: Shape, new: Shape) -> list[Group]:
 
 def reshape(m: Masker, x: Tensor, old: Shape, new: Shape) -> Tensor:
     groups = groups_of(m.sizes, old, new)
-    x = m.b.reshape(x, [math.prod(map(m.room, group.old)) for group in groups])
+    x = m.b.reshape(x, [math.prod(map(m.padded_size, group.old)) for group in groups])
     for axis, group in enumerate(groups):
-        room = math.prod(map(m.room, group.new))
+        padded_size = math.prod(map(m.padded_size, group.new))
         # Where only the outermost axis varies, the elements lie together at the start.
-        packed = m.is_exact(*group.old[1:], *group.new[1:])
+        packed = m.is_unpadded(*group.old[1:], *group.new[1:])
         if packed:
-            x = m.fit_axis(x, axis, room)
+            x = m.fit_axis(x, axis, padded_size)
         else:
-            x = m.b.take(x, m.b.reshape(_sources(m, group), [room]), axis)
-    return m.b.reshape(x, list(map(m.room, new)))
+            x = m.b.take(x, m.b.reshape(_sources(m, group), [padded_size]), axis)
+    return m.b.reshape(x, list(map(m.padded_size, new)))
 
 
 def _sources(m: Masker, group: Group) -> Tensor:
     """For each place of the padded result, the flat place in the padded operand that it comes from."""
-    b, rooms = m.b, list(map(m.room, group.new))
-    rank = b.full(rooms, 0, INT32)  # among the true elements, in row-major order
+    b, padded_shape = m.b, list(map(m.padded_size, group.new))
+    rank = b.full(padded_shape, 0, INT32)  # among the true elements, in row-major order
     for axis, size in enumerate(group.new):
-        rank = rank * m.scalar(size) + b.iota(rooms, axis) if axis else b.iota(rooms, 0)
+        rank = rank * m.scalar(size) + b.iota(padded_shape, axis) if axis else b.iota(padded_shape, 0)
     source, step = None, 1
     for size in reversed(group.old[1:]):
         outer = rank / b.maximum(m.scalar(size), 1)
         part = (rank - outer * m.scalar(size)) * step
-        source, rank, step = part if source is None else source + part, outer, step * m.room(size)
+        source, rank, step = part if source is None else source + part, outer, step * m.padded_size(size)
     source = rank if source is None else source + rank * step
-    return b.clamp(source, 0, math.prod(map(m.room, group.old)) - 1)
+    return b.clamp(source, 0, math.prod(map(m.padded_size, group.old)) - 1)

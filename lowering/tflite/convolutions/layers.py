@@ -54,7 +54,7 @@ def layer_of(node: Node) -> Layer | None:
     if node.code != "CONV_2D" or any(node.options[key] != 1 for key in _STEPS):
         return None
     image, kernel, bias = node.inputs
-    if not all(x.constant and x.dtype == FLOAT32 and not x.has_levels for x in (kernel, bias)):
+    if not all(x.constant and x.dtype == FLOAT32 and not x.is_prequantized for x in (kernel, bias)):
         return None
     if image.constant or image.shape[3] != kernel.shape[3] or not is_static(*kernel.shape):
         return None
@@ -68,7 +68,7 @@ def padded(e: Emitter, image: Value, margins: Sequence[Margin]) -> Value:
         return image
     widths = [(0, 0), *margins, (0, 0)]
     shape = tuple(size + sum(pair) for size, pair in zip(image.shape, widths, strict=True))
-    return e.always("PAD", [image, e.integers(widths)], [(FLOAT32, shape)]).outputs[0]
+    return e.add_new("PAD", [image, e.integers(widths)], [(FLOAT32, shape)]).outputs[0]
 
 
 def derived(

@@ -116,7 +116,7 @@ def _places(e: Emitter, products: Sequence[Value], activation: int) -> list[Valu
 
 def _sources(e: Emitter, size: Size, skipped: int, m: int, tile_step: Size, place_step: Size) -> Value:
     """For each of `size` outputs along an axis, where it lies among the tiles and their places."""
-    position = e.binary("ADD", e.sizes.ruler(size), skipped)
+    position = e.binary("ADD", e.sizes.iota(size), skipped)
     by_tile = e.binary("MUL", e.binary("FLOOR_DIV", position, m), e.sizes.scalar(tile_step))
     by_place = e.binary("MUL", e.binary("FLOOR_MOD", position, m), e.sizes.scalar(place_step))
     return e.binary("ADD", by_tile, by_place)

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from lowering.ir import BOOL, FLOAT32, INT32, Unsupported
-from lowering.tflite.gpu.conformer import Conformer, around, carrier, conforms, lifted, numbers, with_size
+from lowering.tflite.gpu.conformer import (
+    Conformer,
+    around,
+    compute_dtype,
+    conforms,
+    lifted,
+    numbers,
+    with_size,
+)
 from lowering.tflite.gpu.ports import RANK
 from lowering.tflite.ir import folding, spans
 from lowering.tflite.ir.broadcasts import merged_shape, repeating_runs
@@ -185,7 +193,7 @@ def _prelu(k: Conformer, node: Node) -> Value:
 def _cast(k: Conformer, node: Node) -> Value:
     """The shaders have no narrow integers, so they would not wrap."""
     (old,), dtype = node.inputs, node.outputs[0].dtype
-    x = k.cast(k.of(old), carrier(dtype))
+    x = k.cast(k.of(old), compute_dtype(dtype))
     if dtype.kind not in "iu" or dtype == INT32 or spans.within(old, dtype):
         return x
     low, high = spans.span_of_dtype(dtype)

@@ -67,7 +67,7 @@ def numbers(x: Value) -> Any:
     return folding.contents(x).tolist()
 
 
-def carrier(dtype: np.dtype) -> np.dtype:
+def compute_dtype(dtype: np.dtype) -> np.dtype:
     if dtype.itemsize > 4 or dtype == np.uint32:
         raise Unsupported(
             f"the GPU has no arithmetic for {dtype}", 'compute in float32 or int32, or use target="cpu"'
@@ -86,7 +86,7 @@ class Conformer:
 
     def of(self, old: Value, shape: Shape | None = None) -> Value:
         """The new value of `old`, by default with leading axes of size 1 up to four."""
-        new = self.e.cast(old, carrier(old.dtype)) if old.constant else self.values[old]
+        new = self.e.cast(old, compute_dtype(old.dtype)) if old.constant else self.values[old]
         return self.reshape(new, lifted(old.shape) if shape is None else shape)
 
     def op(
@@ -107,7 +107,7 @@ class Conformer:
             doubled = array if array.size > 1 else array.repeat(2, 3)
             axis = int(np.argmax(doubled.shape))
             halves = list(map(self.e.constant, np.array_split(doubled, 2, axis)))
-            (whole,) = self.e.always(
+            (whole,) = self.e.add_new(
                 "CONCATENATION", halves, [(array.dtype, doubled.shape)], axis=axis
             ).outputs
             whole = whole if array.size > 1 else self.sliced(whole, {3: (0, 1, 1)}, array.shape)

@@ -2,7 +2,7 @@
 
 from lowering.ir import Location, LoweringError, Obstacle, Unsupported
 from lowering.tflite.gpu import arithmetic, layers, movement  # noqa: F401
-from lowering.tflite.gpu.conformer import HANDLERS, Conformer, NeedsSizes, carrier, lifted
+from lowering.tflite.gpu.conformer import HANDLERS, Conformer, NeedsSizes, compute_dtype, lifted
 from lowering.tflite.gpu.ports import port_dtype, port_shape
 from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.ir.graph import Node, Subgraph, Value
@@ -24,7 +24,7 @@ def conform(main: Subgraph, sizes: SizeEnv, profile: Profile) -> Subgraph:
     inputs = [e.parameter(port_dtype(old.dtype), port_shape(old.shape)) for old in main.inputs]
     try:
         for old, port in zip(main.inputs, inputs, strict=True):
-            k.values[old] = k.cast(k.reshape(port, lifted(port.shape)), carrier(old.dtype))
+            k.values[old] = k.cast(k.reshape(port, lifted(port.shape)), compute_dtype(old.dtype))
         for node in main.nodes:
             e.location = node.location
             try:
@@ -51,14 +51,14 @@ def _conformed(k: Conformer, node: Node) -> Value:
         raise Unsupported(f"it needs {node.code}, which the GPU accelerator lacks", _ON_CPU)
     (result,) = node.outputs
     if 0 in result.shape:
-        return k.e.constant(0, carrier(result.dtype))
+        return k.e.constant(0, compute_dtype(result.dtype))
     if not is_static(*result.shape) and not k.e.env.proves(lt(0, product(result.shape))):
         raise NeedsSizes  # no buffer can be empty
     new = HANDLERS[node.code](k, node)
-    return k.cast(new, carrier(result.dtype))
+    return k.cast(new, compute_dtype(result.dtype))
 
 
 def _output(k: Conformer, old: Value) -> Value:
-    x = k.runtime(k.e.constant(0, carrier(old.dtype)) if 0 in old.shape else k.of(old))
+    x = k.runtime(k.e.constant(0, compute_dtype(old.dtype)) if 0 in old.shape else k.of(old))
     x = k.cast(k.reshape(x, lifted(old.shape)), port_dtype(old.dtype))
     return k.reshape(x, port_shape(old.shape))

@@ -54,7 +54,7 @@ class Emitter:
         if key not in self._constants:
             span = spans.span_of_array(array) if small else spans.span_of_dtype(array.dtype)
             value = Value(array.dtype, array.shape, None, array, True, True, span)
-            value.has_levels = array.dtype in (INT8, UINT8) and array.ndim > 1 and array.size > 1
+            value.is_prequantized = array.dtype in (INT8, UINT8) and array.ndim > 1 and array.size > 1
             self._constants[key] = [value]
         return self._constants[key][0]
 
@@ -73,9 +73,11 @@ class Emitter:
             self._seen[key] = self._append(node)
             return node.outputs
         (result,) = node.outputs
-        result.constant = result.early = True
-        result.has_levels = any(x.has_levels for x in inputs)  # its nodes then tell its scales
-        if math.prod(result.shape) <= _SMALL and not result.has_levels:
+        result.constant = True
+        result.known_at_allocation = True
+        # A prequantised constant keeps its nodes, because the quantiser reads the scales from them.
+        result.is_prequantized = any(x.is_prequantized for x in inputs)
+        if math.prod(result.shape) <= _SMALL and not result.is_prequantized:
             result = self.constant(folding.contents(result).copy())
         result.label = result.label or next((x.label for x in inputs if x.label), "")
         self._constants[key] = [result]
@@ -90,7 +92,7 @@ class Emitter:
             return moved
         return self.add(code, inputs, [(dtype, tuple(shape))], **options)[0]
 
-    def always(
+    def add_new(
         self, code: str, inputs: Sequence[Value], types: Sequence[tuple[np.dtype, Shape]], **options: Any
     ) -> Node:
         """A new node, neither shared nor folded."""
@@ -105,10 +107,10 @@ class Emitter:
         options: dict[str, Any],
     ) -> Node:
         node = Node(code, list(inputs), options, self.location)
-        early = kernels.runs_early(code, inputs)
+        is_known = kernels.runs_at_allocation(code, inputs)
         for dtype, shape in types:
             span = spans.span_of_result(node, dtype)
-            node.outputs.append(Value(dtype, shape, node, early=early, span=span))
+            node.outputs.append(Value(dtype, shape, node, known_at_allocation=is_known, span=span))
         return node
 
     def _append(self, node: Node) -> list[Value]:
@@ -118,7 +120,7 @@ class Emitter:
 
     def copy(self, x: Value) -> Value:
         """The same elements in a tensor of their own, filled at each call."""
-        (copy,) = self.always("QUANTIZE" if x.grid else "CAST", [x], [(x.dtype, x.shape)]).outputs
+        (copy,) = self.add_new("QUANTIZE" if x.grid else "CAST", [x], [(x.dtype, x.shape)]).outputs
         copy.grid = x.grid
         return copy
 
@@ -128,12 +130,12 @@ class Emitter:
             return
         bad = self.reduce("REDUCE_ANY", bad, range(bad.rank), keep=False)
         if bad.number is not False:
-            node = self.always("GATHER", [self.integers([0]), self.cast(bad, INT32)], [(INT32, ())], axis=0)
+            node = self.add_new("GATHER", [self.integers([0]), self.cast(bad, INT32)], [(INT32, ())], axis=0)
             node.is_check, node.outputs[0].name = True, f"{CHECK_PREFIX}{message};"
 
     def finish(self, inputs: Sequence[Value], results: Sequence[Value]) -> Subgraph:
         """LiteRT wants each output to be a tensor of its own, which a node of this subgraph fills."""
-        unclaimed = {value for node in self.nodes for value in node.outputs if not value.early}
+        unclaimed = {value for node in self.nodes for value in node.outputs if not value.known_at_allocation}
         outputs = []
         for value in results:
             outputs.append(value if value in unclaimed else self.copy(value))
@@ -239,7 +241,7 @@ class Emitter:
         staying = takewhile(lambda pair: pair[0] == pair[1], zip(moved, sorted(moved), strict=True))
         empty = [axis for axis, _ in staying if self.would_fail_on(x.shape[axis])]
         if empty and self.takes("PAD", x):
-            return transposes.with_spare(self, x, permutation, empty)
+            return transposes.on_nonempty(self, x, permutation, empty)
         return self.op("TRANSPOSE", [x, self.integers(permutation)], shape)
 
     def takes(self, code: str, x: Value) -> bool:
@@ -268,7 +270,7 @@ class Emitter:
         if len(growth) == 1 and not x.constant:
             ((axis, size),) = growth
             if x.rank > self.profile.preferred_rank(x.shape):
-                before, _, after = (core := self.around(x, axis)).shape
+                before, _, after = (core := self.merge_around(x, axis)).shape
                 return self.reshape(self.broadcast(core, (before, size, after)), shape)
             repeats = [x] * size if isinstance(size, int) and size <= _MOST_COPIES else []
             if repeats and x.dtype == FLOAT32 and not copies.may_be_skipped(self, repeats, axis):
@@ -294,7 +296,7 @@ class Emitter:
         shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
         if len(shape) <= self.profile.preferred_rank(shape):
             return self.op("GATHER", [x, indices], shape, axis=axis)
-        core, places = self.around(x, axis), self.reshape(indices, [product(indices.shape)])
+        core, places = self.merge_around(x, axis), self.reshape(indices, [product(indices.shape)])
         return self.reshape(self.gather(core, places, 1), shape)
 
     def depth_to_space(self, x: Value, block: int) -> Value:
@@ -306,7 +308,7 @@ class Emitter:
             return self.reshape(self.depth_to_space(stacked, block), shape)
         return self.op("DEPTH_TO_SPACE", [x], tuple(map(self.env.simplify, shape)), blockSize=block)
 
-    def around(self, x: Value, axis: int) -> Value:
+    def merge_around(self, x: Value, axis: int) -> Value:
         """`x` with three axes: those before `axis` as one, `axis`, and those after it as one."""
         return self.reshape(x, [product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])])
 

@@ -46,11 +46,11 @@ class Value:
     node: Node | None = None
     data: np.ndarray | None = None
     constant: bool = False
-    early: bool = False  # LiteRT knows its contents when it allocates, so it can serve as a shape
+    known_at_allocation: bool = False  # LiteRT has its contents by then, so it can serve as a shape
     span: Span = (-math.inf, math.inf)  # holds every element that is not NaN
     name: str = ""
     label: str = ""  # the name of the model's weight that a constant comes from
-    has_levels: bool = False  # whether a constant comes from a stored matrix of 8-bit integers
+    is_prequantized: bool = False  # whether a constant comes from a stored matrix of 8-bit integers
     grid: Grid | Scales | None = None
     enlarges: Enlargement | None = None
 

@@ -47,13 +47,13 @@ class Grid:
         levels = np.iinfo(self.dtype)
         return self.scale * (levels.min - self.zero), self.scale * (levels.max - self.zero)
 
-    def levels(self, values: Any) -> np.ndarray:
+    def quantize(self, values: Any) -> np.ndarray:
         limits = np.iinfo(self.dtype)
         with np.errstate(over="ignore"):
             rounded = np.rint(np.nan_to_num(np.asarray(values, np.float32)) / np.float32(self.scale))
         return np.asarray(np.clip(rounded + self.zero, limits.min, limits.max), self.dtype)
 
-    def values(self, levels: np.ndarray) -> np.ndarray:
+    def dequantize(self, levels: np.ndarray) -> np.ndarray:
         return np.asarray((levels.astype(np.float32) - self.zero) * np.float32(self.scale))
 
 

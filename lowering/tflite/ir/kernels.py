@@ -9,9 +9,9 @@ from lowering.tflite.ir.graph import Node, Subgraph, Value
 _ANY_RANK = 64
 _FLOAT = "float32"
 _NUMBERS = "int32 int64 float32"
-_CARRIERS = "bool int32 int64 float32"
-_ALL = f"{_CARRIERS} uint8 int8 int16 uint16 uint32 float16 bfloat16 float64 complex64"
-_MOVABLE = f"{_CARRIERS} float64"
+_COMPUTE_DTYPES = "bool int32 int64 float32"
+_ALL = f"{_COMPUTE_DTYPES} uint8 int8 int16 uint16 uint32 float16 bfloat16 float64 complex64"
+_MOVABLE = f"{_COMPUTE_DTYPES} float64"
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ KERNELS: dict[str, Kernel] = {
     **_each("RELU RELU6 RELU_N1_TO_1 ROUND RSQRT SIGN SIN SQRT TANH", Kernel(_FLOAT)),
     **_each("FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL NEG", Kernel(_NUMBERS)),
     **_each("MAXIMUM MINIMUM", Kernel(_NUMBERS, broadcast_rank=5)),
-    **_each("EQUAL NOT_EQUAL REVERSE_V2", Kernel(_CARRIERS)),
+    **_each("EQUAL NOT_EQUAL REVERSE_V2", Kernel(_COMPUTE_DTYPES)),
     **_each("LOGICAL_AND LOGICAL_NOT LOGICAL_OR", Kernel("bool")),
     **_each("REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM", Kernel(_NUMBERS, "Reducer", max_rank=6)),
     **_each("REDUCE_ALL REDUCE_ANY", Kernel("bool", "Reducer")),
     **_each("AVERAGE_POOL_2D MAX_POOL_2D", Kernel(_FLOAT, "Pool2D")),
-    **_each("PAD PADV2", Kernel(_CARRIERS, max_rank=5, shape_inputs=[1])),
+    **_each("PAD PADV2", Kernel(_COMPUTE_DTYPES, max_rank=5, shape_inputs=[1])),
     "ADD": Kernel(_NUMBERS, "Add", broadcast_rank=5),
     "ARG_MAX": Kernel("bool int32 float32", "ArgMax"),
     "ARG_MIN": Kernel("bool int32 float32", "ArgMin"),
@@ -49,10 +49,10 @@ KERNELS: dict[str, Kernel] = {
     "BATCH_MATMUL": Kernel(_FLOAT, "BatchMatMul", max_rank=5),
     "BITCAST": Kernel(_ALL),
     "BITWISE_XOR": Kernel("int32 uint32"),
-    "BROADCAST_TO": Kernel(_CARRIERS + " float64 complex64", shape_inputs=[1]),
+    "BROADCAST_TO": Kernel(_COMPUTE_DTYPES + " float64 complex64", shape_inputs=[1]),
     "CALL_ONCE": Kernel("", "CallOnce"),
     "CAST": Kernel(_ALL),
-    "CONCATENATION": Kernel(_CARRIERS, "Concatenation", max_rank=6),
+    "CONCATENATION": Kernel(_COMPUTE_DTYPES, "Concatenation", max_rank=6),
     "CONV_2D": Kernel(_FLOAT, "Conv2D"),
     "CUMSUM": Kernel(_NUMBERS, "Cumsum"),
     "DEPTH_TO_SPACE": Kernel(_FLOAT, "DepthToSpace"),
@@ -61,10 +61,10 @@ KERNELS: dict[str, Kernel] = {
     "DIV": Kernel(_FLOAT, "Div", broadcast_rank=5),
     "DYNAMIC_UPDATE_SLICE": Kernel(_MOVABLE),
     "EMBEDDING_LOOKUP": Kernel(_FLOAT, typed_input=1),
-    "FILL": Kernel(_CARRIERS, typed_input=1, shape_inputs=[0]),
+    "FILL": Kernel(_COMPUTE_DTYPES, typed_input=1, shape_inputs=[0]),
     "FLOOR_DIV": Kernel("int32"),
     "FULLY_CONNECTED": Kernel(_FLOAT, "FullyConnected"),
-    "GATHER": Kernel(_CARRIERS, "Gather"),
+    "GATHER": Kernel(_COMPUTE_DTYPES, "Gather"),
     "GELU": Kernel(_FLOAT, "Gelu"),
     "IF": Kernel("bool", "If"),
     "LEAKY_RELU": Kernel(_FLOAT, "LeakyRelu"),
@@ -114,8 +114,8 @@ def check_kernel(node: Node, kernel: Kernel | None) -> None:
         )
 
 
-def runs_early(code: str, inputs: Sequence[Value]) -> bool:
-    return code == "SHAPE" or (code in _EARLY and all(value.early for value in inputs))
+def runs_at_allocation(code: str, inputs: Sequence[Value]) -> bool:
+    return code == "SHAPE" or (code in _EARLY and all(value.known_at_allocation for value in inputs))
 
 
 def first_late_node(subgraph: Subgraph) -> Node | None:
@@ -125,6 +125,6 @@ def first_late_node(subgraph: Subgraph) -> Node | None:
             shape_inputs = KERNELS[node.code].shape_inputs
             needs_constant = node.code == "NON_MAX_SUPPRESSION_V4"
             given = [value for index, value in enumerate(node.inputs) if index in shape_inputs]
-            if not all(value.constant if needs_constant else value.early for value in given):
+            if not all(value.constant if needs_constant else value.known_at_allocation for value in given):
                 return node
     return None

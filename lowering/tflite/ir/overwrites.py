@@ -51,13 +51,13 @@ def _views_a_needed_tensor(x: Value, makers: dict[Value, Node], readers: Counter
 def _second_reader(x: Value, writer: Node) -> Node:
     """A SHAPE counts as a reader, and copies nothing."""
     node = Node("SHAPE", [x], {"outType": 2}, writer.location, is_check=True)
-    node.outputs = [Value(INT32, (x.rank,), node, early=True)]
+    node.outputs = [Value(INT32, (x.rank,), node, known_at_allocation=True)]
     return node
 
 
 def _copy(x: Value, writer: Node, profile: Profile) -> Node:
     if profile.is_gpu:  # the one copy that the accelerator never merges into its neighbours
-        once = Value(INT32, (x.rank,), data=np.ones(x.rank, INT32), constant=True, early=True)
+        once = Value(INT32, (x.rank,), data=np.ones(x.rank, INT32), constant=True, known_at_allocation=True)
         node = Node("TILE", [x, once], {}, writer.location)
     else:
         node = Node("QUANTIZE" if x.grid else "CAST", [x], {}, writer.location)

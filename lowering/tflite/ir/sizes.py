@@ -133,7 +133,7 @@ class SizeValues:
         room = INT64 if is_long or _largest_number(size) > _MOST_INT32 else dtype
         return self.e.cast(_AtEachCall(self, room).size(size), dtype)
 
-    def ruler(self, size: Size) -> Value:
+    def iota(self, size: Size) -> Value:
         """0, 1... up to `size`."""
         return self.e.op("RANGE", [self.e.integers(0), self.scalar(size), self.e.integers(1)], (size,))
 
@@ -141,7 +141,7 @@ class SizeValues:
         if name not in self._dims:
             assert self.outer is not None
             dim = self.outer.dim(name)
-            self._dims[name] = self._measured_outside(symbol(name)) if dim.early else dim
+            self._dims[name] = self._measured_outside(symbol(name)) if dim.known_at_allocation else dim
         return self._dims[name]
 
     def _is_long(self, size: Size) -> bool:
@@ -157,7 +157,9 @@ class SizeValues:
         if not self.e.env.dims[name].value_dependent:
             return True
         return (
-            self._dims[name].early if name in self._dims else bool(self.outer and self.outer._is_early(name))
+            self._dims[name].known_at_allocation
+            if name in self._dims
+            else bool(self.outer and self.outer._is_early(name))
         )
 
     def is_measurable(self, size: Size) -> bool:
@@ -231,7 +233,7 @@ class SizeValues:
         """A subgraph knows the shapes of its inputs early, but not their contents."""
         assert self.outer is not None
         self.outer.e.location = self.e.location
-        return self._axis(self.outer.ruler(size), 0)
+        return self._axis(self.outer.iota(size), 0)
 
     def _from_parts(self, size: sympy.Expr) -> _Difference:
         if size.is_Add:

@@ -30,13 +30,13 @@ def in_steps(e: Emitter, x: Value, moved: Sequence[int], most: int) -> Value:
     return rearranged(x, blocks, [blocks.index(run) for run in runs])
 
 
-def with_spare(e: Emitter, x: Value, permutation: Sequence[int], empty: Sequence[int]) -> Value:
+def on_nonempty(e: Emitter, x: Value, permutation: Sequence[int], empty: Sequence[int]) -> Value:
     """An old runtime divides by the sizes of the leading axes that stay, so `empty` ones get one more."""
     longer = e.pad(x, [(0, int(axis in empty)) for axis in range(x.rank)])
     shape = [longer.shape[axis] for axis in permutation]
     result = e.op("TRANSPOSE", [longer, e.integers(permutation)], shape)
     for axis in empty:
-        result = e.gather(result, e.sizes.ruler(x.shape[axis]), permutation.index(axis))
+        result = e.gather(result, e.sizes.iota(x.shape[axis]), permutation.index(axis))
     return result
 
 

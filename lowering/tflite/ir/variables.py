@@ -9,16 +9,16 @@ from lowering.tflite.profiles import Profile
 def keep_inside(main: Subgraph, module: Module, signature: str, profile: Profile) -> None:
     """Turn the inputs and outputs of `main` that hold the state of `module` into variables."""
     start, before, after = (Emitter(module.sizes, profile) for _ in range(3))
-    filling, read = before.always("CALL_ONCE", [], []), {}
+    filling, read = before.add_new("CALL_ONCE", [], []), {}
     inputs, outputs = module.ports.parameters(main.inputs), module.ports.results(main.outputs)
     ports = zip(module.state.values(), inputs.state.values(), outputs.state.values(), strict=True)
     for number, (array, old, new) in enumerate(ports):
         name, shape = f"{signature}.{number}", old.shape or (1,)  # LiteRT would size a scalar's read late
-        start.always("ASSIGN_VARIABLE", [_handle(start, name), start.constant(array.reshape(shape))], [])
+        start.add_new("ASSIGN_VARIABLE", [_handle(start, name), start.constant(array.reshape(shape))], [])
         handle = _handle(before, name)
-        (stored,) = before.always("READ_VARIABLE", [handle], [(old.dtype, shape)]).outputs
+        (stored,) = before.add_new("READ_VARIABLE", [handle], [(old.dtype, shape)]).outputs
         read[old] = before.reshape(stored, old.shape)
-        after.always("ASSIGN_VARIABLE", [handle, after.reshape(new, shape)], [])
+        after.add_new("ASSIGN_VARIABLE", [handle, after.reshape(new, shape)], [])
     filling.subgraphs = {"initSubgraphIndex": Subgraph([], start.nodes, [])}
     for node in main.nodes + after.nodes:
         node.inputs = [read.get(value, value) for value in node.inputs]
@@ -28,4 +28,4 @@ def keep_inside(main: Subgraph, module: Module, signature: str, profile: Profile
 
 
 def _handle(e: Emitter, name: str) -> Value:
-    return e.always("VAR_HANDLE", [], [(RESOURCE, ())], container="", sharedName=name).outputs[0]
+    return e.add_new("VAR_HANDLE", [], [(RESOURCE, ())], container="", sharedName=name).outputs[0]

@@ -68,7 +68,7 @@ def shift_left(c: Legalizer, op: Op, x: View, y: View) -> View:
 @handles("shift_right_arithmetic", "shift_right_logical")
 def shift_right(c: Legalizer, op: Op, x: View, y: View) -> View:
     dtype = op.results[0].element
-    own_width, width = 8 * c.storage(dtype).itemsize, 8 * x.value.dtype.itemsize
+    own_width, width = 8 * c.storage_dtype(dtype).itemsize, 8 * x.value.dtype.itemsize
 
     def formula(b: Builder, x: Tensor, y: Tensor) -> Tensor:
         too_far = (y < 0) | (y > width - 2)

@@ -31,7 +31,7 @@ def bind_size(c: Legalizer, op: Op, count: View) -> list[View]:
 
 def _subgraph(c: Legalizer, region: Graph, is_users: bool) -> Subgraph:
     with c.subgraph() as e:
-        inputs = [e.parameter(c.carrier(x.element), x.shape) for x in region.parameters]
+        inputs = [e.parameter(c.compute_dtype(x.element), x.shape) for x in region.parameters]
         results = (c.run if is_users else c.inline)(region, [View.plain(x) for x in inputs])
         return e.finish(inputs, [c.dense(x) for x in results])
 
@@ -54,7 +54,7 @@ def while_loop(c: Legalizer, op: Op, *carried: View) -> list[View]:
     start = [c.dense(x) for x in carried]
     (test, step), captured = _regions(c, op)
     step.outputs += captured
-    node = c.e.always("WHILE", start + captured, [(x.dtype, x.shape) for x in step.inputs])
+    node = c.e.add_new("WHILE", start + captured, [(x.dtype, x.shape) for x in step.inputs])
     node.subgraphs = {"condSubgraphIndex": test, "bodySubgraphIndex": step}
     return _results(op, node.outputs)
 
@@ -62,6 +62,6 @@ def while_loop(c: Legalizer, op: Op, *carried: View) -> list[View]:
 @handles("if")
 def branch(c: Legalizer, op: Op, test: View) -> list[View]:
     (if_true, if_false), captured = _regions(c, op)
-    node = c.e.always("IF", [c.dense(test), *captured], [(x.dtype, x.shape) for x in if_true.outputs])
+    node = c.e.add_new("IF", [c.dense(test), *captured], [(x.dtype, x.shape) for x in if_true.outputs])
     node.subgraphs = {"thenSubgraphIndex": if_true, "elseSubgraphIndex": if_false}
     return _results(op, node.outputs)

@@ -11,7 +11,7 @@ import numpy as np
 from lowering.ir import Builder, Op, Tensor, define
 from lowering.tflite.ir import folding
 from lowering.tflite.legalize import depthwise, views, windows
-from lowering.tflite.legalize.emptiness import may_be_empty, with_spare
+from lowering.tflite.legalize.emptiness import may_be_empty, on_nonempty
 from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.views import View
 from shape_inference import Size, is_static, maximum, minimum
@@ -26,7 +26,7 @@ define("depth_to_space", 1, "block")
 def convolution(c: Legalizer, op: Op, x: View, kernel: View) -> View:
     e, attributes = c.e, op.attributes
     if may_be_empty(c, x.shape[:1]):
-        return with_spare(c, op, lambda b, *both: b.apply(op.name, both, **attributes), x, kernel, axes=1)
+        return on_nonempty(c, op, lambda b, *both: b.apply(op.name, both, **attributes), x, kernel, axes=1)
     if any(gaps := [step - 1 for step in attributes["lhs_dilation"]]):
         x = c.expand(lambda b, x: b.pad(x, 0, [0] * x.rank, [0] * x.rank, [0, 0, *gaps]), x)
     if x.rank > 4:
@@ -143,7 +143,7 @@ def conv_transpose(c: Legalizer, op: Op, x: View, weight: View) -> View | None:
         return result
 
     if may_be_empty(c, x.shape[:1]):
-        return with_spare(c, op, formula, x, filters, axes=1)
+        return on_nonempty(c, op, formula, x, filters, axes=1)
     return c.expand(formula, x, filters)
 
 

@@ -206,16 +206,16 @@ def convert(c: Legalizer, op: Op, x: View) -> View:
 @handles("bitcast_convert")
 def bitcast(c: Legalizer, op: Op, x: View) -> View:
     source, target = op.operands[0].element, op.results[0].element
-    if c.storage(source).itemsize != source.itemsize:
+    if c.storage_dtype(source).itemsize != source.itemsize:
         raise Unsupported("the bits of a 64-bit number are lost by narrowing", WIDEN)
-    bits = c.e.bitcast(c.e.cast(x.value, c.storage(source)), c.storage(target))
-    return x.holding(c.e.cast(bits, c.carrier(target)))
+    bits = c.e.bitcast(c.e.cast(x.value, c.storage_dtype(source)), c.storage_dtype(target))
+    return x.holding(c.e.cast(bits, c.compute_dtype(target)))
 
 
 @handles("real", "imag")
 def complex_part(c: Legalizer, op: Op, x: View) -> View:
     """Complex tensors are left only where they enter or leave a subgraph."""
-    pairs = View.plain(c.e.bitcast(c.dense(x), c.carrier(op.results[0].element)))
+    pairs = View.plain(c.e.bitcast(c.dense(x), c.compute_dtype(op.results[0].element)))
     part = int(op.name == "imag")
     return c.expand(lambda b, pairs: b.squeeze(b.slice_axis(pairs, x.rank, part, part + 1), x.rank), pairs)
 
@@ -223,4 +223,4 @@ def complex_part(c: Legalizer, op: Op, x: View) -> View:
 @handles("complex")
 def complex_number(c: Legalizer, op: Op, real: View, imag: View) -> View:
     pairs = c.expand(lambda b, *parts: b.stack(parts, real.rank), real, imag)
-    return View.plain(c.e.bitcast(c.dense(pairs), c.carrier(op.results[0].element)))
+    return View.plain(c.e.bitcast(c.dense(pairs), c.compute_dtype(op.results[0].element)))

@@ -48,7 +48,7 @@ def may_be_empty(c: Legalizer | Builder, sizes: Iterable[Size]) -> bool:
     return not all(size > 0 if isinstance(size, int) else c.sizes.proves(lt(0, size)) for size in sizes)
 
 
-def with_spare(
+def on_nonempty(
     c: Legalizer,
     op: Op,
     compute: Callable[..., Tensor],

@@ -37,15 +37,15 @@ def legalize(module: Module, profile: Profile, narrow: bool, keep_nan: bool) -> 
     c = Legalizer(sizes, profile, narrow, keep_nan)
     e, c.exact = c.e, Exactness(main, results_matter=False).ops
     try:
-        inputs = [e.parameter(c.storage(x.element), x.shape) for x in main.parameters]
+        inputs = [e.parameter(c.storage_dtype(x.element), x.shape) for x in main.parameters]
         c.inputs, c.results = inputs, main.results
         _guard(e, inputs, declared.requirements)
         pairs = zip(inputs, main.parameters, strict=True)
-        results = c.run(main, [View.plain(e.cast(value, c.carrier(x.element))) for value, x in pairs])
+        results = c.run(main, [View.plain(e.cast(value, c.compute_dtype(x.element))) for value, x in pairs])
         outputs = []
         for view, x in zip(results, main.results, strict=True):
             e.location = x.op.location if x.op else Location()
-            outputs.append(e.cast(c.dense(view), c.storage(x.element)))
+            outputs.append(e.cast(c.dense(view), c.storage_dtype(x.element)))
         subgraph = e.finish(inputs, outputs)
         if first_late_node(subgraph):
             # A late op moves its result out of the caller's buffer, and Python cannot read it if it is empty.

@@ -20,7 +20,7 @@ define("scatter_last scatter_sum", 2)
 
 def _is_embedding(table: Value, place: int, indices: Value) -> bool:
     is_table = table.constant and table.is_float and table.rank == 2 and product(table.shape) >= _EMBEDDING
-    return is_table and place == 0 and indices.rank > 0 and not indices.early
+    return is_table and place == 0 and indices.rank > 0 and not indices.known_at_allocation
 
 
 @handles("take")

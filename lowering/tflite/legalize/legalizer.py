@@ -71,7 +71,7 @@ class Legalizer:
         self.inputs: Collection[Value] = ()  # of the signature
         self.results: Collection[Tensor] = ()
 
-    def carrier(self, dtype: np.dtype) -> np.dtype:
+    def compute_dtype(self, dtype: np.dtype) -> np.dtype:
         if dtype == UINT64:
             raise Unsupported("LiteRT has no kernels for uint64", "use int64 here")
         if dtype in dtypes.NARROW:
@@ -82,13 +82,15 @@ class Legalizer:
             return INT64 if dtype == UINT32 else INT32
         return dtype
 
-    def storage(self, dtype: np.dtype) -> np.dtype:
+    def storage_dtype(self, dtype: np.dtype) -> np.dtype:
         """The dtype itself, unless it is narrowed."""
-        return self.carrier(dtype) if dtype.itemsize >= 8 else dtype
+        return self.compute_dtype(dtype) if dtype.itemsize >= 8 else dtype
 
     def rounded(self, x: Value, dtype: np.dtype) -> Value:
-        carrier = self.carrier(dtype)
-        return self.e.cast(self.e.cast(self.e.cast(x, carrier), self.storage(dtype)), carrier)
+        compute_dtype = self.compute_dtype(dtype)
+        return self.e.cast(
+            self.e.cast(self.e.cast(x, compute_dtype), self.storage_dtype(dtype)), compute_dtype
+        )
 
     def dense(self, view: View) -> Value:
         return views.dense(self.e, view)
@@ -111,7 +113,7 @@ class Legalizer:
             except Unsupported as error:
                 self.obstacles.append(Obstacle(op.location, error.reason, error.fix))
                 for x in op.results:
-                    dtype = INT64 if x.element == UINT64 else self.carrier(x.element)
+                    dtype = INT64 if x.element == UINT64 else self.compute_dtype(x.element)
                     self.views[x] = View.plain(self.e.parameter(dtype, x.shape))
         self.e.location = outer
         return [self.views[x] for x in graph.results]
@@ -120,7 +122,7 @@ class Legalizer:
         """Legalise what `formula(builder, *tensors)` builds: one tensor, or a sequence of them."""
         b = Builder(self.sizes)
         made = formula(b, *(b.parameter(x.value.dtype, x.shape) for x in operands))
-        with self.wide(any(x.value.dtype == INT64 for x in operands)):  # as the carrier of uint32 is
+        with self.wide(any(x.value.dtype == INT64 for x in operands)):  # as the compute dtype of uint32 is
             results = self.inline(b.finish([made] if isinstance(made, Tensor) else made), operands)
         return results[0] if isinstance(made, Tensor) else results
 
@@ -160,4 +162,4 @@ class Legalizer:
         raise Unsupported(f"LiteRT has no builtin op for stablehlo.{op.name}")
 
     def _empty(self, x: Tensor) -> View:
-        return View(self.e.constant(0, self.carrier(x.element)), (None,) * x.rank, x.shape)
+        return View(self.e.constant(0, self.compute_dtype(x.element)), (None,) * x.rank, x.shape)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lowering.ir import FLOAT32, Builder, Op, Tensor
 from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.legalize import views
-from lowering.tflite.legalize.emptiness import may_be_empty, with_spare
+from lowering.tflite.legalize.emptiness import may_be_empty, on_nonempty
 from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.views import View
 from shape_inference import product
@@ -30,7 +30,7 @@ def _is_weight(x: View, batch: int) -> bool:
 def dot_general(c: Legalizer, op: Op, x: View, y: View) -> View:
     e, shape, axes = c.e, op.results[0].shape, op.attributes
     if not y.value.constant and may_be_empty(c, x.shape + y.shape):
-        return with_spare(c, op, lambda b, x, y: b.apply(op.name, [x, y], **axes), x, y)
+        return on_nonempty(c, op, lambda b, x, y: b.apply(op.name, [x, y], **axes), x, y)
     x = _ordered(e, x, axes["lhs_batch"], axes["lhs_contract"])
     y = _ordered(e, y, axes["rhs_batch"], axes["rhs_contract"])
     batch = len(axes["lhs_batch"])

@@ -21,12 +21,12 @@ Range = tuple[Size, Size, int]  # start, limit and stride
 
 @handles("constant")
 def constant(c: Legalizer, op: Op) -> View:
-    array, carrier = op.attributes["value"], c.carrier(op.results[0].element)
-    if array.dtype == INT64 and carrier == INT32:
+    array, compute_dtype = op.attributes["value"], c.compute_dtype(op.results[0].element)
+    if array.dtype == INT64 and compute_dtype == INT32:
         array = _narrowed(array)
     value = c.e.constant(array)
     value.label = value.label or op.attributes.get("name") or ""
-    return View.plain(c.e.cast(value, carrier))
+    return View.plain(c.e.cast(value, compute_dtype))
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:
@@ -39,12 +39,12 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
 
 @handles("size")
 def size(c: Legalizer, op: Op) -> View:
-    return View.plain(c.e.sizes.computed(op.attributes["size"], c.carrier(op.results[0].element)))
+    return View.plain(c.e.sizes.computed(op.attributes["size"], c.compute_dtype(op.results[0].element)))
 
 
 @handles("iota")
 def iota(c: Legalizer, op: Op) -> View:
-    return View.plain(c.e.sizes.ruler(op.results[0].shape[0]))
+    return View.plain(c.e.sizes.iota(op.results[0].shape[0]))
 
 
 @handles("transpose")
@@ -108,7 +108,7 @@ def sliced(e: Emitter, x: Value, ranges: Mapping[int, Range]) -> Value:
     is_delegated = is_static(*starts, *limits) and set(strides) == {1}
     if not is_delegated and x.is_float and not x.constant and e.gathers_well(x, max(ranges)):
         for axis, (start, _, stride) in ranges.items():
-            places = e.binary("MUL", e.sizes.ruler(shape[axis]), stride)
+            places = e.binary("MUL", e.sizes.iota(shape[axis]), stride)
             x = e.gather(x, e.binary("ADD", places, e.sizes.scalar(start)), axis)
         return x
     bounds = [e.sizes.vector(starts), e.sizes.vector(limits), e.integers(strides)]

@@ -13,7 +13,7 @@ from lowering.library.windows import avg_pool, max_pool
 from lowering.tflite.ir.graph import Value
 from lowering.tflite.legalize import views, windows
 from lowering.tflite.legalize.elementwise import magnitude, nan_where
-from lowering.tflite.legalize.emptiness import may_be_empty, with_spare
+from lowering.tflite.legalize.emptiness import may_be_empty, on_nonempty
 from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.views import View
 
@@ -64,7 +64,7 @@ def pool(c: Legalizer, op: Op, x: View) -> View | None:
         return None
     if may_be_empty(c, x.shape[:2]):
         window = [attributes[key] for key in _WINDOW]
-        return with_spare(c, op, lambda b, x: _pooled(b, x, is_max, *window), x, axes=2)
+        return on_nonempty(c, op, lambda b, x: _pooled(b, x, is_max, *window), x, axes=2)
     if x.rank > 4:
         return c.expand(lambda b, x: _by_planes(b, x, attributes, is_max), x)
     if c.keep_nan and any(map(operator.gt, attributes["stride"], attributes["kernel"])):

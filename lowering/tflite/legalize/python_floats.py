@@ -10,7 +10,7 @@ from lowering.tflite.legalize.views import View
 def python_float(c: Legalizer, op: Op, *operands: View) -> list[View]:
     with c.wide():
         pairs = zip(operands, op.operands, strict=True)
-        widened = [view.holding(c.e.cast(view.value, c.carrier(x.element))) for view, x in pairs]
+        widened = [view.holding(c.e.cast(view.value, c.compute_dtype(x.element))) for view, x in pairs]
         results = c.inline(op.regions[0], widened)
     return [
         view.holding(c.rounded(view.value, x.element)) for view, x in zip(results, op.results, strict=True)

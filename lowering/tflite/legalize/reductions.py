@@ -8,7 +8,7 @@ from lowering.library import activations
 from lowering.tflite.ir.graph import Value
 from lowering.tflite.legalize import views
 from lowering.tflite.legalize.elementwise import magnitude, nan_where
-from lowering.tflite.legalize.emptiness import may_be_empty, with_spare
+from lowering.tflite.legalize.emptiness import may_be_empty, on_nonempty
 from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.movement import on_axes
 from lowering.tflite.legalize.views import View
@@ -56,7 +56,7 @@ def mean(c: Legalizer, op: Op, x: View) -> View | None:
 def softmax(c: Legalizer, op: Op, x: View) -> View:
     e, axis = c.e, op.attributes["axis"]
     if may_be_empty(c, [x.shape[axis]]):
-        return with_spare(c, op, lambda b, x: activations.softmax(b, x, axis), x, fill=-math.inf)
+        return on_nonempty(c, op, lambda b, x: activations.softmax(b, x, axis), x, fill=-math.inf)
     layout = views.with_last(x, axis)
     value = views.arrange(e, x, layout, [axis])
     rows = views.merged(e, value, views.runs_of(c.e, value.shape, [other == axis for other in layout]))

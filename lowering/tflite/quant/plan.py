@@ -43,7 +43,7 @@ _HUGE = 1e30
 
 
 @dataclass
-class Plan:
+class QuantizationPlan:
     integer: set[Node] = field(default_factory=set)
     grids: dict[Value, Grid] = field(default_factory=dict)
 
@@ -103,8 +103,8 @@ class Planner:
                 if grid and readers[x] == 1 and not x.constant:
                     self._wanted[x] = grid
 
-    def plan(self, but: Collection[Node] = ()) -> Plan:
-        plan, held = Plan(set(), dict(self._wanted)), set()
+    def plan(self, but: Collection[Node] = ()) -> QuantizationPlan:
+        plan, held = QuantizationPlan(set(), dict(self._wanted)), set()
         for node in self._main.nodes:
             if node.code == "DEQUANTIZE":
                 plan.grids[node.outputs[0]] = self._own(node.inputs[0])

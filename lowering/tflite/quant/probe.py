@@ -6,7 +6,7 @@ import numpy as np
 
 from lowering.ir import FLOAT32, INT32
 from lowering.tflite.ir.graph import Node, Subgraph, Value
-from lowering.tflite.quant.plan import Plan
+from lowering.tflite.quant.plan import QuantizationPlan
 from lowering.tflite.quant.realize import Realizer, Storage
 
 INTEGER, DYNAMIC = "integer", "dynamic_int8"
@@ -15,8 +15,10 @@ INTEGER, DYNAMIC = "integer", "dynamic_int8"
 class Probe(Realizer):
     """Its last input holds a 1 for each switch that is on. At most one of an op's switches may be."""
 
-    def __init__(self, plan: Plan, storage: Storage, switches: Mapping[tuple[Node, str], int]) -> None:
-        super().__init__(Plan(set(), plan.grids), storage)
+    def __init__(
+        self, plan: QuantizationPlan, storage: Storage, switches: Mapping[tuple[Node, str], int]
+    ) -> None:
+        super().__init__(QuantizationPlan(set(), plan.grids), storage)
         self._places, self._switches = switches, Value(FLOAT32, (len(switches),))
 
     def subgraph(self, old: Subgraph) -> Subgraph:
@@ -42,7 +44,9 @@ class Probe(Realizer):
 
     def _switch(self, place: int) -> Value:
         limits = [np.array([number], INT32) for number in (place, place + 1, 1)]
-        constants = [Value(INT32, (1,), None, data, constant=True, early=True) for data in limits]
+        constants = [
+            Value(INT32, (1,), None, data, constant=True, known_at_allocation=True) for data in limits
+        ]
         shape = (1,) if self._node.outputs[0].rank else ()
         options = {} if shape else {"shrinkAxisMask": 1}
         return self.emit("STRIDED_SLICE", [self._switches, *constants], Value(FLOAT32, shape), **options)

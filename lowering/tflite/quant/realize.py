@@ -12,7 +12,7 @@ from lowering.tflite.ir.graph import Node, Subgraph, Value
 from lowering.tflite.ir.grids import INT8, INT16, Grid, Scales
 from lowering.tflite.legalize.resizing import BLEND_NAME, BLEND_STEP
 from lowering.tflite.quant import trained, weights
-from lowering.tflite.quant.plan import BLENDS, LAYERS, PICKS, TESTS, Plan, fixed_span, is_fixed
+from lowering.tflite.quant.plan import BLENDS, LAYERS, PICKS, TESTS, QuantizationPlan, fixed_span, is_fixed
 from lowering.tflite.quant.weights import BLOCK, FLOAT16, INT4
 
 # How a layer that computes on floats stores its weight: the name of a mode, or None for as the model does.
@@ -23,7 +23,7 @@ _LEAST_GAIN = 2.0**-30  # from the products' scale to the result's
 
 
 class Realizer:
-    def __init__(self, plan: Plan, storage: Storage, uses_trained: bool = True) -> None:
+    def __init__(self, plan: QuantizationPlan, storage: Storage, uses_trained: bool = True) -> None:
         self.plan, self.storage, self._uses_trained = plan, storage, uses_trained
         self.nodes: list[Node] = []
         self.plain: dict[Value, Value] = {}  # what each old value became, in its own dtype
@@ -75,7 +75,7 @@ class Realizer:
             return held
         if (old, grid) not in self._made:
             if old.constant:
-                made = weights.computed(old, grid.dtype, grid.levels, grid)
+                made = weights.computed(old, grid.dtype, grid.quantize, grid)
             elif old.node and is_fixed(old):
                 shape, number = old.node.inputs
                 made = self.emit("FILL", [self.value(shape), self.on_grid(number, grid)], old, grid)
@@ -123,7 +123,10 @@ class Realizer:
             own = weights.stored(weight, dataclasses.replace(own.grid, scales=steps), INT8)
         product = Scales((steps * np.float64(given.scale)).astype(FLOAT32), np.zeros(len(steps), int))
         levels = np.rint(numbers / product.scales).astype(dtype)
-        return [own, Value(dtype, levels.shape, None, levels, constant=True, early=True, grid=product)]
+        return [
+            own,
+            Value(dtype, levels.shape, None, levels, constant=True, known_at_allocation=True, grid=product),
+        ]
 
     # Ops on floats
 
@@ -145,7 +148,7 @@ class Realizer:
         return new.outputs
 
     def _inner(self, subgraph: Subgraph) -> Subgraph:
-        return Realizer(Plan(), self.storage, self._uses_trained).subgraph(subgraph)
+        return Realizer(QuantizationPlan(), self.storage, self._uses_trained).subgraph(subgraph)
 
     def _stored(self, node: Node, weight: Value, mode: str | None) -> Value:
         if mode == "float16":
@@ -177,5 +180,12 @@ class Realizer:
         levels.shape = len(own.scales.scales), own.scales.block
         levels.grid = dataclasses.replace(own.scales, block=0)
         blocks = self.emit("DEQUANTIZE", [levels], Value(FLOAT32, levels.shape))
-        shape = Value(INT32, (weight.rank,), None, np.array(weight.shape, INT32), constant=True, early=True)
+        shape = Value(
+            INT32,
+            (weight.rank,),
+            None,
+            np.array(weight.shape, INT32),
+            constant=True,
+            known_at_allocation=True,
+        )
         return self.emit("RESHAPE", [blocks, shape], weight)

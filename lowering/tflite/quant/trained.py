@@ -29,13 +29,13 @@ class Trained:
 
 def _affine(x: Value, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
     """For each element, the step and the offset that give it from an int8 level."""
-    if not x.has_levels or not depth:
+    if not x.is_prequantized or not depth:
         return None
     if x.node is None:
         shift = 128 * (x.dtype == UINT8)
         return np.broadcast_to(np.float32(1), x.shape), np.broadcast_to(np.float32(shift), x.shape)
     node, (source, *others) = x.node, x.node.inputs
-    if node.code == "MUL" and not source.has_levels:
+    if node.code == "MUL" and not source.is_prequantized:
         source, others = others[0], [source]
     if (found := _affine(source, depth - 1)) is None:
         return None

@@ -43,7 +43,7 @@ def computed(
 ) -> Value:
     """A constant that is worked out from `x` when the file is written."""
     node = Node("COMPUTED", [x], {"function": function}, Location())
-    node.outputs.append(Value(dtype, x.shape, node, constant=True, early=True, grid=grid))
+    node.outputs.append(Value(dtype, x.shape, node, constant=True, known_at_allocation=True, grid=grid))
     return node.outputs[0]
 
 
