@@ -4,8 +4,9 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+import sympy
 
-from lowering.ir import INT32, Location, LoweringError, Module, Obstacle, Unsupported
+from lowering.ir import INT32, INT64, Location, LoweringError, Module, Obstacle, Unsupported
 from lowering.passes.chunks import collect_in_blocks
 from lowering.passes.exactness import Exactness
 from lowering.passes.gelu import find_gelus
@@ -85,5 +86,8 @@ def _breaks(e: Emitter, condition: Condition) -> Value:
         code = "LOGICAL_OR" if condition.word == "and" else "LOGICAL_AND"
         parts = (_breaks(e, part) for part in condition.parts)
         return functools.reduce(functools.partial(e.binary, code), parts)
-    sides = [e.sizes.computed(size, INT32) for size in (condition.left, condition.right)]
+    sizes = condition.left, condition.right
+    numbers = sympy.Tuple(*sizes).atoms(sympy.Integer)
+    dtype = INT64 if any(abs(number) > _LARGEST_SIZE for number in numbers) else INT32
+    sides = [e.sizes.computed(size, dtype) for size in sizes]
     return e.binary({"==": "NOT_EQUAL", "!=": "EQUAL", "<=": "GREATER"}[condition.relation], *sides)

@@ -221,3 +221,12 @@ def test_a_pool_with_gaps_keeps_infinity(pool, size, stride, padding):
 def test_the_exponential_overflows_no_sooner_than_in_pytorch():
     x = torch.tensor([0, 88, 88.5, 88.72, 88.73, math.inf, -math.inf, math.nan])
     assert_matches(hlo_export.to_tflite(Case(torch.exp, x).export())(x), x.exp())
+
+
+@pytest.mark.filterwarnings("ignore::hlo_export.SizeLimitWarning")
+def test_a_limit_on_sizes_beyond_int32_refuses_no_small_input():
+    def doubled(x):
+        assert x.numel() < 2**31
+        return x * 2
+
+    check(Case(doubled, f32(Dim("h", min=1), Dim("w", min=1))), "tflite")
