@@ -16,7 +16,7 @@ from lowering.tflite.file import tables
 from lowering.tflite.ir.graph import Node, Subgraph
 from lowering.tflite.ir.grids import INT8, INT16
 from lowering.tflite.profiles import Profile
-from lowering.tflite.quant.plan import INTEGER_OPS, Planner
+from lowering.tflite.quant.plan import INTEGER_OPS, TESTS, Planner
 from lowering.tflite.quant.realize import Realizer
 from lowering.tflite.quant.weights import name_of, weight_of
 
@@ -111,6 +111,8 @@ class Quantizer:
         if not (self.mode or has_levels or profile.is_integer):
             return main, []
         if self.mode in CALIBRATED:
+            if not profile.is_integer:  # rounding can turn a comparison, and its share cannot be measured
+                kept = kept.union(node for node in main.nodes if node.code in TESTS)
             everywhere = profile.is_integer or not any(map(weight_of, _nodes(main)))  # no layer to start from
             planner = Planner(main, measure_ranges(entry, feeds), CALIBRATED[self.mode], everywhere)
             spared = [] if profile.is_integer else sensitivity.spared(entry, planner.plan(kept), feeds)

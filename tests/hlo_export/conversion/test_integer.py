@@ -145,3 +145,11 @@ def test_a_given_scale_needs_no_samples_and_a_port_may_pass_through():
 def test_options_that_do_not_fit(options, message):
     with pytest.raises(ExportError, match=message):
         to_tflite(Case(torch.relu, f32(3)).export(), **options)
+
+
+def test_int8_for_a_comparison_in_a_model_without_weights():
+    case = Case(lambda x: (x * 2 + 1, x > 0.25, x.argmax(1)), f32(4, 6))
+    (x,) = case.inputs_at("example")
+    doubled, is_above, largest = to_tflite(case.export(), quantize="int8", samples=[x])(x)
+    torch.testing.assert_close(doubled, x * 2 + 1, atol=0.1, rtol=0)
+    assert torch.equal(is_above, x > 0.25) and torch.equal(largest, x.argmax(1))
