@@ -27,6 +27,6 @@ class Session(Contender):
         self.call()
 
     def call(self) -> float:
-        start = time.perf_counter()
+        start = time.process_time()
         (self.output,) = self._session.run(None, self._feeds)
-        return time.perf_counter() - start
+        return time.process_time() - start

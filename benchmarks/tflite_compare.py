@@ -26,6 +26,7 @@ _INT8_MARGIN = 1.5  # our int8 error may be this many times the peer's
 _SIZES = ("small", "usual")
 _MODES = ("float32", "dynamic_int8", "int8")
 _CALIBRATED = ("U-Net",)
+_TILED = ("ResNet-50", "ResNet-18", "U-Net", "Stack of 3x3")
 
 
 def _modes(name: str) -> Sequence[str]:
@@ -62,6 +63,8 @@ def make_files(name: str, peer: str, folder: Path) -> list[str]:
     example = workload.inputs(workload.example)
     program = export_to_stablehlo(workload.model(), example, dynamic_shapes=workload.dynamic_shapes)
     to_tflite(program, quantize="dynamic_int8").save(folder / "dynamic.dynamic_int8")
+    if name in _TILED:
+        to_tflite(program, winograd=True).save(folder / "dynamic.winograd")
     if name in _CALIBRATED:
         samples = [workload.inputs(workload.usual)]
         to_tflite(program, quantize="int8", samples=samples).save(folder / "dynamic.int8")
@@ -109,9 +112,23 @@ def against_onnx(name: str, folder: Path, seconds: float) -> list[str]:
     return cells
 
 
+def with_larger_tiles(name: str, folder: Path, seconds: float) -> list[str]:
+    """The time of `winograd=True` over the peer's on one thread, at each size, and its file's size."""
+    workload, path, cells = ALL_WORKLOADS[name], folder / "dynamic.winograd", []
+    for size in _SIZES:
+        inputs = workload.inputs(getattr(workload, size))
+        ours, theirs = (
+            functools.partial(Timed, each, inputs, 1) for each in (path, folder / f"{size}.float32")
+        )
+        if not ours().error(torch.from_numpy(theirs().output)) <= _FLOAT_ERROR:
+            sys.exit(f"{name} is wrong with winograd=True")
+        cells.append(f"{compare(ours, theirs, seconds)[1]:.2f}")
+    return [*cells, f"{path.stat().st_size / 1e6:.1f}"]
+
+
 def main(options: argparse.Namespace, root: Path) -> None:
     torch.set_num_threads(1)  # so that idle PyTorch threads do not spin beside LiteRT's
-    costs, latencies, onnx = [], {}, []
+    costs, latencies, onnx, tiled = [], {}, [], []
     for name in options.models:
         print(f"measuring {name}", file=sys.stderr)
         (folder := root / name).mkdir(parents=True, exist_ok=True)
@@ -119,7 +136,10 @@ def main(options: argparse.Namespace, root: Path) -> None:
             costs.append([name, *make_files(name, options.peer, folder)])
         latencies[name] = time_files(name, folder, options.threads, options.seconds)
         onnx.append([name, *against_onnx(name, folder, options.seconds)])
+        if name in _TILED:
+            tiled.append([name, *with_larger_tiles(name, folder, options.seconds)])
     print_table(["Ours / ONNX Runtime", *_SIZES], onnx)
+    print_table(["winograd=True / litert-torch", *_SIZES, "File, MB"], tiled)
     if costs:
         print_table(["Ours / litert-torch", "Conversion, s", "Peak memory, MB", "File, MB"], costs)
     header = [f"{size}, {count} thread{'s' * (count > 1)}" for size in _SIZES for count in options.threads]

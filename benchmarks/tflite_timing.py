@@ -35,6 +35,8 @@ class Contender(abc.ABC):
 
 class Timed(Contender):
     def __init__(self, path: Path, inputs: Sequence[torch.Tensor], threads: int) -> None:
+        # The CPU time of one thread is its latency, whatever else the machine runs.
+        self._clock = time.process_time if threads == 1 else time.perf_counter
         with quiet():
             self._interpreter = interpreter = Interpreter(str(path), num_threads=threads)
             self.feed(inputs)
@@ -52,11 +54,11 @@ class Timed(Contender):
         self._interpreter.allocate_tensors()
 
     def call(self) -> float:
-        start = time.perf_counter()
+        start = self._clock()
         for index, array in self._feeds:
             self._interpreter.set_tensor(index, array)
         self._interpreter.invoke()
-        return time.perf_counter() - start
+        return self._clock() - start
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -5,7 +5,7 @@ This comes after fusion, so a convolution already holds the scales, bias and act
 
 from collections.abc import Sequence
 
-from lowering.tflite.convolutions import subpixel, winograd
+from lowering.tflite.convolutions import few_outputs, subpixel, winograd
 from lowering.tflite.convolutions.layers import Layer, layer_of
 from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.ir.graph import Subgraph, Value
@@ -14,16 +14,22 @@ from shape_inference import SizeEnv
 
 
 def spare_products(main: Subgraph, sizes: SizeEnv, profile: Profile, tiles: Sequence[winograd.Tile]) -> None:
+    """Without `tiles`, only convolutions of enlarged images are rewritten."""
     e = Emitter(sizes, profile)
     e.sizes.read_dims(main.inputs)
 
+    def cheaper(layer: Layer) -> Value | None:
+        if not tiles:
+            return None
+        return few_outputs.by_rows(e, layer) or winograd.tiled(e, layer, tiles)
+
     def convolve(layer: Layer) -> Value:
-        return winograd.tiled(e, layer, tiles) or layer.emit(e)
+        return cheaper(layer) or layer.emit(e)
 
     for node in main.nodes:
         e.location, result = node.location, None
         if layer := layer_of(node):
-            result = subpixel.from_small(e, layer, convolve) or winograd.tiled(e, layer, tiles)
+            result = subpixel.from_small(e, layer, convolve) or cheaper(layer)
         if result is None:
             e.nodes.append(node)
         else:

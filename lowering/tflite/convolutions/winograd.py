@@ -7,7 +7,7 @@ of one mixture of the tile's inputs, by one mixture of the taps. Sums of the res
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -97,21 +97,31 @@ def _mixed(e: Emitter, layer: Layer, shares: Mapping[int, np.ndarray]) -> Layer:
     return dataclasses.replace(layer, image=image)
 
 
-def _places(e: Emitter, products: Sequence[Value], activation: int) -> list[Value]:
-    """The outputs of each tile. Output i is the sum of each product times its point to the power of i."""
-    at_zero, *pairs, at_infinity = products
-    sums, differences = (
-        [e.binary(code, *pairs[i : i + 2]) for i in range(0, len(pairs), 2)] for code in ("ADD", "SUB")
-    )
-    results = []
-    for power in range(len(pairs)):
-        terms = [
-            e.binary("MUL", x, point**power) for point, x in enumerate(differences if power % 2 else sums, 1)
-        ]
-        terms += [at_zero] * (power == 0) + [at_infinity] * (power == len(pairs) - 1)
-        total = functools.reduce(functools.partial(e.binary, "ADD"), terms[:-1])
-        results.append(add(e, total, terms[-1], activation))
-    return results
+def _places(e: Emitter, m: int, product: Callable[[int], list[Value]], activation: int) -> list[Value]:
+    """The outputs of each tile. Output i is the sum of each product times its point to the power of i.
+
+    `product(number)` computes one, for each place along the later axes. Each is computed just before it is
+    summed, so that few tensors are alive at once and they stay in the cache.
+    """
+
+    def summed(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+        return [e.binary("ADD", x, y) for x, y in zip(left, right, strict=True)]
+
+    sums, differences = [], []
+    for number in range(1, m + 1, 2):
+        pairs = zip(product(number), product(number + 1), strict=True)
+        both = [(e.binary("ADD", x, y), e.binary("SUB", x, y)) for x, y in pairs]
+        sums.append([total for total, _ in both])
+        differences.append([difference for _, difference in both])
+    places = []
+    for power in range(m):
+        mixtures = enumerate(differences if power % 2 else sums, 1)
+        terms = [[e.binary("MUL", x, point**power) for x in each] for point, each in mixtures]
+        if power in (0, m - 1):  # the products at zero and at infinity count once
+            terms.append(product(m + 1 if power else 0))
+        totals = functools.reduce(summed, terms[:-1])
+        places += [add(e, x, y, activation) for x, y in zip(totals, terms[-1], strict=True)]
+    return places
 
 
 def _sources(e: Emitter, size: Size, skipped: int, m: int, tile_step: Size, place_step: Size) -> Value:
@@ -129,23 +139,23 @@ def _woven(e: Emitter, places: Sequence[Value], tile: Tile, layer: Layer, skippe
     if len(tile) == 1:
         return e.gather(e.concatenate(places, 1), _sources(e, height, skipped[0], tile[0], 1, down), 1)
     pixels = e.reshape(e.concatenate(places, 3), (batch, down * across * len(places), channels))
-    rows = _sources(e, height, skipped[0], tile[0], across * len(places), 1)
-    columns = _sources(e, width, skipped[1], tile[1], len(places), tile[0])
+    rows = _sources(e, height, skipped[0], tile[0], across * len(places), tile[1])
+    columns = _sources(e, width, skipped[1], tile[1], len(places), 1)
     return e.gather(pixels, e.binary("ADD", e.reshape(rows, (height, 1)), columns), 1)
 
 
 def _in_tiles(e: Emitter, layer: Layer, tile: Tile, chosen: tuple[int, ...] = ()) -> list[Value]:
-    """Each place along the remaining tiled axes, the last slowest, for these products of the earlier."""
+    """Each place along the remaining tiled axes, the last fastest, for these products of the earlier."""
     if (done := len(chosen)) == len(tile):
         if tile == _LOCAL_TILE:
             layer = _mixed(e, layer, {axis: _mixtures(2)[0][number] for axis, number in enumerate(chosen)})
         return [_product(e, layer, tile, chosen)]
-    inner = []
-    for number, shares in enumerate(_mixtures(tile[done])[0]):
-        part = layer if tile == _LOCAL_TILE else _mixed(e, layer, {done: shares})
-        inner.append(_in_tiles(e, part, tile, (*chosen, number)))
-    activation = 0 if done else layer.activation
-    return [place for products in zip(*inner, strict=True) for place in _places(e, products, activation)]
+
+    def product(number: int) -> list[Value]:
+        part = layer if tile == _LOCAL_TILE else _mixed(e, layer, {done: _mixtures(tile[done])[0][number]})
+        return _in_tiles(e, part, tile, (*chosen, number))
+
+    return _places(e, tile[done], product, 0 if done else layer.activation)
 
 
 def _product(e: Emitter, layer: Layer, tile: Tile, chosen: tuple[int, ...]) -> Value:

@@ -73,6 +73,13 @@ def test_by_default_a_tiled_output_depends_on_its_own_window(padding):
     assert ops_of(file)["CONV_2D"] == 16
 
 
+@pytest.mark.parametrize(("outputs", "padding"), [(1, 0), (3, 1), (5, 2)])
+def test_a_layer_with_few_outputs_is_computed_by_rows(outputs, padding):
+    layers = nn.Sequential(nn.Conv2d(32, outputs, 3, padding=padding), nn.ReLU())
+    assert ops_of(assert_keeps_to_windows(Case(layers[0], f32(BATCH, 32, H, W)), PLACES))["CONV_2D"] == 2
+    check(Case(layers, f32(BATCH, 32, H, W)), "tflite", PLACES)
+
+
 def test_a_causal_kernel_ignores_what_it_masks():
     layer = nn.Conv2d(96, 96, 3, padding=1).requires_grad_(False)
     layer.weight[:, :, 2] = 0
