@@ -52,6 +52,8 @@ class Layout:
 
     def restore(self, stored: torch.Tensor, evaluate: Callable[[sympy.Basic], int]) -> torch.Tensor:
         """The tensor whose elements, in memory order, are `stored`."""
+        if 0 in stored.shape:  # XLA's memory cannot grow, as an empty tensor does when it is given as `out=`
+            stored = torch.empty_like(stored)
         result = stored.permute(self.inverse).detach() if self.is_permuted else stored
         if self.placement is None:
             return result

@@ -259,3 +259,8 @@ def test_refuses_unknown_settings(settings):
     torch.compiler.reset()
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="ExportError"):
         torch.compile(torch.sin, backend="stablehlo", **settings)(torch.ones(2))
+
+
+def test_an_empty_result_can_grow_as_an_out_argument():
+    empty = compiled(lambda x: x[:0].sin())(torch.ones(3))
+    assert torch.arange(3.0, out=empty).tolist() == [0, 1, 2]
