@@ -67,7 +67,10 @@ def longest_text(model: Any, checkpoint: str, wanted: int | None) -> int:
 def require_plain_text(checkpoint: str) -> None:
     """The artifact takes token ids, so it cannot do what sentence-transformers does to a text before that."""
     settings, steps = _settings(checkpoint, "config_sentence_transformers.json"), []
-    if prompt := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
+    prompts = {"query": "", "document": "", **(settings.get("prompts") or {})}  # the library adds these two
+    if (name := settings.get("default_prompt_name")) and name not in prompts:
+        raise FormatError(f"the default_prompt_name of {checkpoint}, {name!r}, is none of its prompts")
+    if prompt := prompts.get(name):
         steps.append(f"puts the default prompt {prompt!r} before each text")
     if _transformer_settings(checkpoint).get("do_lower_case"):
         tokenizers = optional("transformers", "generation").AutoTokenizer
@@ -143,6 +146,8 @@ class Embedder(torch.nn.Module):
         self.modes = _pooling_modes(checkpoint, listed[1]["path"])
         self.is_normalized = "Normalize" in stages and _normalizes_embedding(checkpoint, listed[2]["path"])
         self.width = _settings(checkpoint, "config_sentence_transformers.json").get("truncate_dim")
+        if self.width is not None and (type(self.width) is not int or self.width < 1):
+            raise FormatError(f"the truncate_dim of {checkpoint} must be a count, but is {self.width!r}")
 
     def example(self) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.ones(2, 3, dtype=torch.int64), torch.ones(2, 3, dtype=torch.int64)

@@ -102,6 +102,10 @@ def test_steps_before_the_tokenizer_are_not_dropped_in_silence(tmp_path):
 
 def test_what_is_not_covered_is_refused(tmp_path):
     checkpoint(tmp_path)
+    for key, value in (("truncate_dim", "n/a"), ("default_prompt_name", " query")):
+        edit(tmp_path / "config_sentence_transformers.json", **{key: value})
+        assert key in export(tmp_path, status=1)
+    edit(tmp_path / "config_sentence_transformers.json", default_prompt_name=None)
     edit(tmp_path / "sentence_bert_config.json", config_args={"is_causal": False})
     assert "config_args" in export(tmp_path, status=1)
     (tmp_path / "modules.json").write_text("[")
