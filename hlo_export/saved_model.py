@@ -13,11 +13,11 @@ from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.description import tensor_names
 from hlo_export.errors import ExportError
 from hlo_export.interface.atomic import atomic_folder
-from hlo_export.interface.extras import optional
 from hlo_export.interface.formats import FolderFormat
 from lowering.ir import Graph, Module, Op, Tensor
 from lowering.ir.names import claim
 from lowering.ir.paths import portable_text
+from lowering.library.extras import optional
 from lowering.mlir.bytecode import to_bytecode
 from lowering.passes.groups import fold_groups
 from lowering.passes.inline import inline_composites

@@ -104,12 +104,31 @@ def map_sizes(condition: Condition, change: Callable[[Size], Size]) -> Condition
     return Comparison(condition.relation, change(condition.left), change(condition.right))
 
 
-def fold_condition(condition: Condition, compare: Callable[[Comparison], Any]) -> Any:
-    """Combine the truth values that `compare` gives with `&` and `|`."""
+# By Python's operators. A `Comparison` keeps only the three `RELATIONS`.
+COMPARISONS: Mapping[str, Callable[[Size, Size], Condition]] = {
+    "==": eq,
+    "!=": ne,
+    "<": lt,
+    "<=": le,
+    ">": lambda a, b: lt(b, a),
+    ">=": lambda a, b: le(b, a),
+}
+
+
+def _join_bitwise(word: str, x: Any, y: Any) -> Any:
+    return x & y if word == "and" else x | y
+
+
+def fold_condition(
+    condition: Condition,
+    compare: Callable[[Comparison], Any],
+    join: Callable[[str, Any, Any], Any] = _join_bitwise,
+) -> Any:
+    """Combine the truth values that `compare` gives. `join` takes "and" or "or", and two of them."""
     if isinstance(condition, Comparison):
         return compare(condition)
-    join = operator.and_ if condition.word == "and" else operator.or_
-    return functools.reduce(join, (fold_condition(part, compare) for part in condition.parts))
+    parts = (fold_condition(part, compare, join) for part in condition.parts)
+    return functools.reduce(functools.partial(join, condition.word), parts)
 
 
 def holds(condition: Condition, values: Mapping[str, Any], compute: Callable[..., Any] = evaluate) -> Any:

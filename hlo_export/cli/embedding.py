@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from hlo_export.errors import ExportError, FormatError
 from hlo_export.generation import exporting
-from hlo_export.interface.extras import optional
+from lowering.library.extras import optional
 
 # In the order in which they are joined, with the keys that older checkpoints use.
 _MODES = {

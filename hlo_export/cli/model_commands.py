@@ -24,9 +24,9 @@ from hlo_export.conversion import quantization
 from hlo_export.errors import ExportError, VerificationError
 from hlo_export.generation import folders, litertlm
 from hlo_export.interface.atomic import atomic_file
-from hlo_export.interface.extras import optional
 from hlo_export.interface.formats import BYTECODE, LITERTLM, TEXT, TFLITE, Format
 from hlo_export.saved_model import SAVED_MODEL
+from lowering.library.extras import optional
 
 
 def export(

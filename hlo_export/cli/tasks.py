@@ -14,7 +14,7 @@ from hlo_export.cli.embedding import Embedder, longest_text
 from hlo_export.cli.sources import LoadedModel, TensorsOnly
 from hlo_export.errors import ExportError
 from hlo_export.generation import contract, exporting
-from hlo_export.interface.extras import optional
+from lowering.library.extras import optional
 
 _USUAL_LENGTH = 2048  # tokens
 _MOST_TEXTS = 256  # in one batch

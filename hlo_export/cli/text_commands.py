@@ -15,8 +15,8 @@ from hlo_export.errors import ExportError, FormatError
 from hlo_export.generation import contract
 from hlo_export.generation.contract import Notes
 from hlo_export.generation.decoding import steps_of
-from hlo_export.interface.extras import optional
 from lowering.ir import dtypes
+from lowering.library.extras import optional
 
 _USUAL_COUNT = 256  # new tokens
 

@@ -13,8 +13,8 @@ from hlo_export.errors import CaptureError, ExportError
 from hlo_export.export import export_to_stablehlo
 from hlo_export.generation import contract
 from hlo_export.generation.contract import CAPACITY, LOGITS, NEW, POSITIONS, SOURCE_LENGTH, TOKENS, Notes
-from hlo_export.interface.extras import optional
 from hlo_export.verification.report import error_of, tolerance_for
+from lowering.library.extras import optional
 
 _LENGTHS = ("max_target_positions", "max_position_embeddings")
 _USUAL_SOURCE = 512  # tokens, for a model that states no limit

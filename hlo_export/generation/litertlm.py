@@ -19,9 +19,9 @@ from hlo_export.errors import ExportError
 from hlo_export.generation import contract, templates
 from hlo_export.generation.contract import CAPACITY, MASK, NEW, Notes
 from hlo_export.interface.atomic import atomic_file
-from hlo_export.interface.extras import optional
 from hlo_export.interface.formats import LITERTLM
 from lowering.ir import FLOAT32, Builder
+from lowering.library.extras import optional
 from lowering.passes.rewriter import Rewriter
 from shape_inference import symbol
 

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from lowering.ir import Builder, Tensor, Unsupported
+from lowering.ir.size_policy import ExamplePolicy, SizePolicy
 from shape_inference import Condition, SizeEnv
 
 
 class Context(Builder):
     evaluate: Callable[..., Any]  # the dispatcher sets it
 
-    def __init__(self, sizes: SizeEnv) -> None:
-        super().__init__(sizes)
+    def __init__(self, sizes: SizeEnv, policy: SizePolicy | None = None) -> None:
+        super().__init__(sizes, policy or ExamplePolicy(checks_in_regions=True))
         self.mutations: dict[str, Tensor] = {}
         self.seed: Tensor | None = None  # a parameter, made when the first random op asks
         self.draws = 0
@@ -34,9 +35,6 @@ class Context(Builder):
         if isinstance(test, Tensor) or self.sizes.holds_for_example(test) is None:
             raise Unsupported("it branches on a size that depends on values")
         return self.decide(test)
-
-    def _require_when_run(self, condition: Condition, message: str) -> None:
-        self.check(self.truth(condition), message)
 
     def mutate(self, argument: str, value: Tensor) -> None:
         """Overwrite the op's argument of that schema name, as batch norm does with its statistics."""

@@ -16,6 +16,8 @@ _DTYPE_TYPES = ("ScalarType", "Optional[ScalarType]")
 _DTYPE_NAMES = """uint8 int8 int16 int32 int64 half float double chalf cfloat cdouble bool
 qint8 quint8 qint32 bfloat16"""
 _DTYPE_CODES = [getattr(torch, name) for name in _DTYPE_NAMES.split()]
+# An idle one returns its operand itself, although its schema does not say so.
+DROPOUTS = ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")
 
 
 @functools.cache

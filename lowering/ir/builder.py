@@ -12,12 +12,14 @@ import numpy as np
 import sympy
 
 from lowering.ir import dtypes, failures, ops
+from lowering.ir.comparisons import DIRECTIONS
 from lowering.ir.dtypes import BOOL, INT32, INT64, DType
 from lowering.ir.errors import Location, Unsupported
 from lowering.ir.graph import Graph, Op, Tensor
 from lowering.ir.ops import Trait
 from lowering.ir.peepholes import simplified, splat_value
 from lowering.ir.scalars import RuntimeScalar
+from lowering.ir.size_policy import ExamplePolicy, SizePolicy
 from shape_inference import (
     Condition,
     DimRange,
@@ -25,7 +27,6 @@ from shape_inference import (
     Size,
     SizeEnv,
     eq,
-    format_condition,
     format_size,
     negate,
     product,
@@ -60,8 +61,9 @@ def _for_operand(op: str, x: Tensor) -> str:
 
 
 class Builder:
-    def __init__(self, sizes: SizeEnv) -> None:
+    def __init__(self, sizes: SizeEnv, policy: SizePolicy | None = None) -> None:
         self.sizes = sizes
+        self.policy = policy or ExamplePolicy()
         self.location = Location()
         self.graph = self.main = Graph()
         self.is_tentative = False  # whether the ops that are added now may be taken back
@@ -105,13 +107,14 @@ class Builder:
         definition = ops.checked(name, len(operands), attributes)
         if definition.shape is None:
             raise Unsupported(f"{name} has no type rule", "add it with the builder's method of that name")
+        shapes = tuple(x.shape for x in operands)
+        self.policy.enforce_op(self, definition, shapes, attributes)
         attributes = definition.map_sizes(attributes, self.sizes.simplify)
         if "dtype" in attributes:
             attributes["dtype"] = dtypes.element_of(attributes["dtype"])
         key = (name, tuple(operands), *((k, _key(v)) for k, v in attributes.items()))
         if found := self._find(key):
             return found[0]
-        shapes = tuple(x.shape for x in operands)
         if Trait.RESIZES in definition.traits:
             shape = _shape_of(name, shapes, tuple(attributes.items()))
         else:
@@ -189,20 +192,7 @@ class Builder:
 
     def require(self, condition: Condition, message: str = "") -> None:
         """State what the op needs of the sizes. Inputs that break it are refused when called."""
-        if self.sizes.proves(condition):
-            return
-        message = message or f"the sizes must satisfy {format_condition(condition)}"
-        at_example = self.sizes.holds_for_example(condition)
-        if at_example is None:
-            self._require_when_run(condition, message)
-        elif at_example:
-            self.sizes.require(condition, str(self.location))
-        else:
-            raise Unsupported(message)
-
-    def _require_when_run(self, condition: Condition, message: str) -> None:
-        if not self.in_region:  # a region that a pass builds again has its checks already
-            self.check(self.truth(condition), message)
+        self.policy.enforce(self, condition, message)
 
     def decide(self, condition: Condition) -> bool:
         """Take the example's side of a branch, and require it. Prefer code that has no branch."""
@@ -230,9 +220,8 @@ class Builder:
 
     def truth(self, condition: Condition) -> Tensor:
         """A bool scalar that tells at run time whether `condition` holds."""
-        directions = {"==": "EQ", "!=": "NE", "<=": "LE"}
         return fold_condition(
-            condition, lambda c: self.compare(directions[c.relation], self.size(c.left), self.size(c.right))
+            condition, lambda c: self.compare(DIRECTIONS[c.relation], self.size(c.left), self.size(c.right))
         )
 
     def size(self, size: Size, dtype: DType = INT64) -> Tensor:

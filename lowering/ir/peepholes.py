@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lowering.ir import dtypes
+from lowering.ir.comparisons import COMPARE_NUMBERS
 from lowering.ir.dtypes import BOOL, INT32, INT64
 from lowering.ir.graph import Op, Tensor
 from lowering.ir.ops import Trait
@@ -27,7 +28,7 @@ _ON_INTEGERS: Mapping[str, Callable[[int, int], int]] = {
     "minimum": min,
     "and": operator.and_,
     "or": operator.or_,
-    **{name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")},
+    **COMPARE_NUMBERS,
 }
 
 

@@ -6,7 +6,9 @@ from typing import Generic, TypeVar
 
 import sympy
 
+from lowering.ir.comparisons import DIRECTIONS
 from shape_inference import Size, SizeEnv, canonical, le
+from shape_inference.conditions import Comparison, Condition, fold_condition
 from shape_inference.expressions import FloorDiv, Max, Min
 
 V = TypeVar("V")
@@ -36,6 +38,14 @@ class SizeArithmetic(abc.ABC, Generic[V]):
         terms = [size.base] * int(size.exp) if size.is_Pow else size.args
         combine = functools.partial(self.arithmetic, "multiply" if size.is_Pow else _OPS[size.func])
         return functools.reduce(combine, map(self.size, terms))
+
+    def truth(self, condition: Condition) -> V:
+        """A bool scalar that tells at run time whether `condition` holds."""
+
+        def compare(each: Comparison) -> V:
+            return self.compare(DIRECTIONS[each.relation], self.size(each.left), self.size(each.right))
+
+        return fold_condition(condition, compare, self.arithmetic)
 
     def floor_divide(self, top: Size, bottom: Size) -> V:
         """From a division that rounds towards zero. It has no composite, so shape refinement can fold it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +11,7 @@ from lowering.ir import BOOL, INT32, INT64, Tensor
 from lowering.ir.dtypes import is_bfloat16
 from lowering.ir.size_arithmetic import SizeArithmetic
 from lowering.mlir.bindings import SIZES, elements, integer, ir, stablehlo, tensor_type, text
-from shape_inference import Condition, Size, SizeEnv, canonical, format_shape, is_static
-from shape_inference.conditions import Comparison
-
-_DIRECTIONS = {"==": "EQ", "!=": "NE", "<=": "LE"}
+from shape_inference import Size, SizeEnv, canonical, format_shape, is_static
 
 
 class Scope(SizeArithmetic[Any]):
@@ -89,10 +85,3 @@ class Scope(SizeArithmetic[Any]):
                 parts = [self.vector([size]) for size in sizes]
                 self.known[sizes] = self.one("concatenate", kind, parts, dimension=integer(0), **tag)
         return self.known[sizes]
-
-    def truth(self, condition: Condition) -> Any:
-        if isinstance(condition, Comparison):
-            sides = self.size(condition.left), self.size(condition.right)
-            return self.compare(_DIRECTIONS[condition.relation], *sides)
-        join = functools.partial(self.arithmetic, condition.word)
-        return functools.reduce(join, map(self.truth, condition.parts))

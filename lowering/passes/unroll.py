@@ -7,21 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from lowering.ir import BOOL, Builder, Module, Op, Tensor, splat_value
+from lowering.ir.comparisons import COMPARE_SIZES
 from lowering.ir.elements import size_in
 from lowering.passes.rewriter import Patterns, Rewriter
-from shape_inference import Condition, any_of, eq, is_static, le, lt, negate
+from shape_inference import Condition, any_of, eq, is_static, negate
 
 MOST_STEPS = 256
 
 _PATTERNS = Patterns()
-_RELATIONS = {
-    "LT": lt,
-    "LE": le,
-    "GT": lambda x, y: lt(y, x),
-    "GE": lambda x, y: le(y, x),
-    "EQ": eq,
-    "NE": lambda x, y: negate(eq(x, y)),
-}
 
 
 class _Unroller(Rewriter):
@@ -57,7 +50,7 @@ def _ending(b: Builder, test: Tensor) -> Condition | None:
         return any_of(*parts) if parts else None
     if op := test.made_by("compare"):
         x, y = (size_in(b.sizes, each) for each in op.operands)
-        return None if x is None or y is None else negate(_RELATIONS[op.attributes["direction"]](x, y))
+        return None if x is None or y is None else negate(COMPARE_SIZES[op.attributes["direction"]](x, y))
     return None
 
 

@@ -1,22 +1,12 @@
 """The packages of the `tflite` extra, imported on first use."""
 
-import importlib
 from types import ModuleType
 
-from shape_inference import ExportError
-
-
-class MissingExtra(ExportError, ImportError):
-    """A package of an optional extra is not installed."""
+from lowering.library.extras import optional
 
 
 def extra(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise MissingExtra(
-            f"TFLite support needs the package {error.name or name}: pip install 'hlo-export[tflite]'"
-        ) from error
+    return optional(name, "tflite")
 
 
 def schema() -> ModuleType:

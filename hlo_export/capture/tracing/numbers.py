@@ -22,7 +22,7 @@ from lowering.aten.fx.locations import is_ours, is_users
 from lowering.aten.internals import SYMBOLIC_NUMBERS, expression_of
 from lowering.aten.numbers.operations import compute_on_arrays
 from lowering.aten.numbers.proxies import KINDS
-from lowering.aten.numbers.symbols import COMPARISONS, NotASize
+from lowering.aten.numbers.symbols import NotASize
 from shape_inference import (
     Condition,
     Size,
@@ -39,6 +39,7 @@ from shape_inference import (
     ne,
     negate,
 )
+from shape_inference.conditions import COMPARISONS
 
 if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer

@@ -21,6 +21,8 @@ from lowering.aten.context import Context
 from lowering.aten.rules.indexing.items import assume
 from lowering.ir import Graph, Op, Tensor, Trait, ops, splat_value
 from lowering.ir.builder import Type
+from lowering.ir.ops import Attributes, OpDef
+from lowering.ir.size_policy import SizePolicy, default_message
 from lowering.passes.branches.alignment import region_outline
 from lowering.passes.branches.guarded import Guarded
 from shape_inference import (
@@ -33,7 +35,6 @@ from shape_inference import (
     any_of,
     eq,
     evaluate,
-    format_condition,
     format_size,
     le,
     names_in,
@@ -81,7 +82,7 @@ class Progress:
 
 class Path(Context):
     def __init__(self, exploration: Exploration, prefix: Sequence[Guard] = ()) -> None:
-        super().__init__(SizeEnv(exploration.dims))
+        super().__init__(SizeEnv(exploration.dims), _PathPolicy())
         self.exploration = exploration
         self.progress = Progress(Region(self.sizes), prefix)
         self.probe: Probe | None = None
@@ -285,27 +286,6 @@ class Path(Context):
         error.may_be_caught = may_be_caught
         return error
 
-    def require(self, condition: Condition, message: str = "") -> None:
-        if len(parts := conjuncts([condition])) > 1 and not self._depends_on_values(condition):
-            for part in parts:
-                self.require(part, message)
-            return
-        if self.sizes.is_evident(condition):
-            return
-        taken, is_proved = self._verdict(condition)
-        if taken and is_proved:
-            return
-        message = message or self._described(condition)
-        if self.may_be_caught():
-            if not self.decide(condition):
-                raise self._failure(message, may_be_caught=True)
-        elif is_proved or (self.has_example and self.sizes.holds_for_example(condition) is False):
-            raise self._failure(message, may_be_caught=False)
-        elif self._depends_on_values(condition):
-            self._check_at_run_time(condition, message)
-        else:
-            self._constrain(Constraint(condition, users_line(), message))
-
     def require_in_python(self, test: Condition | Tensor, error: Exception) -> None:
         """As `require` or `check`, where Python itself raises `error` otherwise."""
         try:
@@ -321,7 +301,7 @@ class Path(Context):
     def _described(self, condition: Condition) -> str:
         if self._depends_on_values(condition):
             return "a number that depends on the inputs' values is out of range"
-        return f"the sizes must satisfy {format_condition(condition)}"
+        return default_message(condition)
 
     def check(self, ok: Tensor, message: str, kind: str = "value") -> None:
         known = splat_value(ok)
@@ -354,28 +334,6 @@ class Path(Context):
         return self.sizes.depends_on_values(condition_names(condition))
 
     # Adding ops
-
-    def apply(self, name: str, operands: Sequence[Tensor], /, **attributes: Any) -> Tensor:
-        """A rule may leave it to PyTorch to refuse a negative size, but PyTorch is not asked."""
-        op = ops.checked(name, len(operands), attributes)
-        well_formed = self.exploration.well_formed
-        conditions: Sequence[Condition] = ()
-        if Trait.RESIZES in op.traits:
-            given = tuple(
-                (key, tuple(x) if isinstance(x, list | range) else x) for key, x in attributes.items()
-            )
-            conditions = _bounds_needed(name, tuple(x.shape for x in operands), given)
-        for condition in conditions:
-            if condition in well_formed:
-                continue
-            if self._depends_on_values(condition):
-                if not self.domain.proves(condition):
-                    assume(self, condition)
-            elif self.sizes.is_evident(condition) or Region(SizeEnv(self.exploration.dims)).proves(condition):
-                well_formed.add(condition)
-            else:
-                self.require(condition, "a size or a slice is out of range")
-        return super().apply(name, operands, **attributes)
 
     def append(
         self,
@@ -426,3 +384,44 @@ class Path(Context):
             if self.domain.point(negate(fits)) is not None:  # they must be equal, but for a stray size of 1
                 return False
         return self.decide(stretches)
+
+
+class _PathPolicy(SizePolicy[Path]):
+    """A condition becomes a branch if the model would catch its error, and otherwise a constraint."""
+
+    def enforce(self, b: Path, condition: Condition, message: str) -> None:
+        if len(parts := conjuncts([condition])) > 1 and not b._depends_on_values(condition):
+            for part in parts:
+                b.require(part, message)
+            return
+        if b.sizes.is_evident(condition):
+            return
+        taken, is_proved = b._verdict(condition)
+        if taken and is_proved:
+            return
+        message = message or b._described(condition)
+        if b.may_be_caught():
+            if not b.decide(condition):
+                raise b._failure(message, may_be_caught=True)
+        elif is_proved or (b.has_example and b.sizes.holds_for_example(condition) is False):
+            raise b._failure(message, may_be_caught=False)
+        elif b._depends_on_values(condition):
+            b._check_at_run_time(condition, message)
+        else:
+            b._constrain(Constraint(condition, users_line(), message))
+
+    def enforce_op(self, b: Path, op: OpDef, shapes: Sequence[Shape], attributes: Attributes) -> None:
+        """A rule may leave it to PyTorch to refuse a negative size, but PyTorch is not asked."""
+        if Trait.RESIZES not in op.traits:
+            return
+        well_formed = b.exploration.well_formed
+        for condition in _bounds_needed(op.name, tuple(shapes), tuple(attributes.items())):
+            if condition in well_formed:
+                continue
+            if b._depends_on_values(condition):
+                if not b.domain.proves(condition):
+                    assume(b, condition)
+            elif b.sizes.is_evident(condition) or Region(SizeEnv(b.exploration.dims)).proves(condition):
+                well_formed.add(condition)
+            else:
+                b.require(condition, "a size or a slice is out of range")

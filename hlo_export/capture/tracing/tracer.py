@@ -43,9 +43,7 @@ from shape_inference import Condition, Shape, SizeEnv, eq, evaluate, names_in, n
 _CPU = torch.device("cpu")
 _VIEW_OR_COPY = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to"})  # by the layout
 # These may return their operand itself, although their schemas do not say so.
-_PASS_ON = frozenset(
-    "type_as dropout alpha_dropout feature_dropout feature_alpha_dropout conj_physical".split()
-)
+_PASS_ON = frozenset({"type_as", "conj_physical", *schemas.DROPOUTS})
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from lowering.aten.internals import SYMBOLIC_NUMBERS, OpOverload, has_kernel, st
 from lowering.aten.refs import leaves_of
 from lowering.aten.registry import aten
 
-_DROPOUTS = [getattr(aten, f"{kind}dropout").default for kind in ("", "alpha_", "feature_", "feature_alpha_")]
+_DROPOUTS = [getattr(aten, name).default for name in schemas.DROPOUTS]
 
 
 def recorded(node: Any) -> Any:

@@ -8,8 +8,9 @@ import sympy
 import torch
 
 from lowering.aten.numbers import operations
-from lowering.aten.numbers.operations import DIRECTIONS, FUNCTIONS, TAKE_FLOATS, Formula
+from lowering.aten.numbers.operations import FUNCTIONS, TAKE_FLOATS, Formula
 from lowering.ir import FLOAT32, Builder, Tensor, Unsupported
+from lowering.ir.comparisons import DIRECTIONS
 from lowering.library.softfloat import PYTHON_FLOAT, arithmetic, functions, loops, storage
 from lowering.library.softfloat.arithmetic import Double
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from sympy.logic.boolalg import BooleanAtom
 
 from lowering.ir import Builder, Tensor, Unsupported
+from lowering.ir.comparisons import COMPARE_NUMBERS, DIRECTIONS
 from lowering.library.division import floor_divide, floor_mod
 from lowering.library.softfloat import storage
 
@@ -53,7 +53,6 @@ _SYNONYMS = {
     "Mod": "PythonMod",
 }
 DIVISIONS = ("FloorDiv", "PythonMod")  # the parts of divmod
-DIRECTIONS = {"==": "EQ", "!=": "NE", "<": "LT", "<=": "LE", ">": "GT", ">=": "GE"}
 ROUNDINGS = ("FloorToInt", "CeilToInt", "RoundToInt", "TruncToInt")
 FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh")
 TAKE_FLOATS = ("FloatTrueDiv", "FloatPow", "ToFloat", "ToFloat32", *FUNCTIONS)
@@ -124,7 +123,7 @@ def _as_python(function: Callable[..., float], fallback: Callable[..., Any], *ar
 
 def apply_to_arrays(name: str, *values: Any) -> Any:
     if name in DIRECTIONS:
-        return getattr(operator, DIRECTIONS[name].lower())(*values)
+        return COMPARE_NUMBERS[DIRECTIONS[name]](*values)
     if name in DIVISIONS:
         return np.divmod(*values)[DIVISIONS.index(name)]
     if name in _BINARY:

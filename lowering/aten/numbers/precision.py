@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from lowering.aten.numbers.operations import (
-    DIRECTIONS,
     DIVISIONS,
     FUNCTIONS,
     ROUNDINGS,
@@ -18,6 +17,7 @@ from lowering.aten.numbers.operations import (
     apply_to_arrays,
 )
 from lowering.ir import BOOL, FLOAT32, Tensor, dtypes, splat_value
+from lowering.ir.comparisons import DIRECTIONS
 from shape_inference import Size, SizeEnv
 
 _MOST_ERROR = 32  # roundings, or about 2e-6

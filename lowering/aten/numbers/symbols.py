@@ -26,17 +26,15 @@ from shape_inference import (
     all_of,
     any_of,
     canonical,
-    eq,
     floordiv,
     le,
-    lt,
     maximum,
     minimum,
     mod,
     names_in,
-    ne,
     negate,
 )
+from shape_inference.conditions import COMPARISONS
 
 _Ratio = tuple[Size, Size]  # a top and a positive bottom
 
@@ -58,14 +56,6 @@ _ROUNDINGS: Mapping[str, Callable[[Size, Size], Size]] = {
     "TruncToInt": lambda a, b: floordiv(maximum(a, 0), b) - floordiv(maximum(-a, 0), b),
     # Half rounds to even.
     "RoundToInt": lambda a, b: floordiv(2 * a + b - 1 + mod(floordiv(a, b), 2), 2 * b),
-}
-COMPARISONS: Mapping[str, Callable[[Size, Size], Condition]] = {
-    "==": eq,
-    "!=": ne,
-    "<=": le,
-    "<": lt,
-    ">=": lambda a, b: le(b, a),
-    ">": lambda a, b: lt(b, a),
 }
 
 

@@ -14,8 +14,9 @@ import numpy as np
 import sympy
 
 from lowering.aten.numbers import precision
-from lowering.aten.numbers.operations import DIRECTIONS, Formula, apply_to_arrays
+from lowering.aten.numbers.operations import Formula, apply_to_arrays
 from lowering.ir import FLOAT32, Builder, Tensor
+from lowering.ir.comparisons import DIRECTIONS
 from shape_inference import Condition, SizeEnv, all_of, any_of, le, names_in, negate
 
 _INFINITY = 0x7F800000  # floats are counted from 0 in the order of their bits

@@ -17,7 +17,7 @@ from lowering.ir.names import claim, distinct, output_names
 from lowering.mlir import bindings
 from lowering.mlir.foreign import ops  # noqa: F401
 from lowering.mlir.foreign.idioms import find_idioms
-from lowering.mlir.foreign.importer import Importer, RequiringBuilder, obstacles_in, storage_of
+from lowering.mlir.foreign.importer import Importer, ImportPolicy, obstacles_in, storage_of
 from lowering.mlir.foreign.syntax import Block, Node, Source, Type
 from lowering.passes.declaring import declare, in_terms_of
 from shape_inference import (
@@ -137,7 +137,7 @@ class _Main:
         return Block(self.body.arguments, list(nodes), [])
 
     def run(self, block: Block, sizes: SizeEnv, shapes: Sequence[Shape]) -> tuple[Importer, Graph]:
-        importer = Importer(self.source, RequiringBuilder(sizes))
+        importer = Importer(self.source, Builder(sizes, ImportPolicy(sizes.dims)))
         b, arguments = importer.b, []
         importer.taken_names.update(name for name, _ in self.fixed.values())
         parameters = (

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowering.ir import FLOAT32, INT32, INT64, Builder, Module, Op, Tensor, Trait, dtypes, splat_value
+from lowering.ir.comparisons import COMPARE_NUMBERS
 from lowering.ir.elements import size_in
 from lowering.library import activations, norms
 from lowering.library.error_function import erf
@@ -25,7 +26,7 @@ Reduction = tuple[Tensor, tuple[int, ...]]  # an operand, and the axes
 _PATTERNS = Patterns()
 _MEAN = "hlo_export.mean"
 _EXACT = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
-_EXACT |= {name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")}
+_EXACT |= COMPARE_NUMBERS
 _ERFC = b"""func.func @main(%x: tensor<f32>) -> tensor<f32> {
   %y = chlo.erfc %x : tensor<f32> -> tensor<f32>
   return %y : tensor<f32>

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,7 +12,6 @@ import numpy as np
 from lowering.ir import (
     BOOL,
     FLOAT32,
-    OPS,
     Builder,
     Graph,
     Location,
@@ -23,11 +23,13 @@ from lowering.ir import (
     Unsupported,
     dtypes,
 )  # fmt: skip
+from lowering.ir.ops import Attributes, OpDef
+from lowering.ir.size_policy import SizePolicy, default_message
 from lowering.mlir.foreign.quantized import Grid
 from lowering.mlir.foreign.size_reader import FromValues, Place, SizeReader
 from lowering.mlir.foreign.syntax import Block, Node, Source, Type, Value
 from lowering.passes.rewriter import Rewriter
-from shape_inference import Condition, DimRange, Shape, Size, SizeEnv, eq, format_condition
+from shape_inference import Condition, DimRange, Shape, Size, eq
 from shape_inference.conditions import condition_names
 
 MOST_AXES, MOST_ELEMENTS = 32, 2**31 - 1
@@ -114,35 +116,31 @@ def dtype_of(node: Node) -> np.dtype:
     return FLOAT32 if Grid.of(kind) else storage_of(kind)
 
 
-class RequiringBuilder(Builder):
-    """The sizes have no example yet, so it takes on whatever an op needs of them."""
+class ImportPolicy(SizePolicy[Builder]):
+    """The sizes have no example yet, so each condition on the inputs' Dims becomes a constraint."""
 
-    def __init__(self, sizes: SizeEnv) -> None:
-        super().__init__(sizes)
-        self._declared = frozenset(sizes.dims)
+    def __init__(self, declared: Collection[str]) -> None:
+        self._declared = frozenset(declared)
 
-    def require(self, condition: Condition, message: str = "") -> None:
-        if self.sizes.proves(condition):
+    def enforce(self, b: Builder, condition: Condition, message: str) -> None:
+        if b.sizes.proves(condition):
             return
-        message = message or f"the sizes must satisfy {format_condition(condition)}"
+        message = message or default_message(condition)
         if not (names := condition_names(condition)):
             raise Unsupported(message)
         if names <= self._declared:
-            self.sizes.require(condition, str(self.location) if self.location.file else "")
+            b.sizes.require(condition, str(b.location) if b.location.file else "")
         else:
-            self.check(self.truth(condition), message)
+            b.check(b.truth(condition), message)
 
-    def apply(self, name: str, operands: Sequence[Tensor], /, **attributes: Any) -> Tensor:
-        """MLIR verifies only the static sizes."""
-        for condition in OPS[name].conditions([x.shape for x in operands], attributes) if operands else ():
-            self.require(condition)
-        result = super().apply(name, operands, **attributes)
-        if (
-            np.prod([size for size in result.shape if isinstance(size, int) and size], dtype=float)
-            > MOST_ELEMENTS
-        ):
+    def enforce_op(self, b: Builder, op: OpDef, shapes: Sequence[Shape], attributes: Attributes) -> None:
+        """MLIR verifies only the static sizes, and puts no limit on them."""
+        assert op.shape is not None
+        if shapes:
+            super().enforce_op(b, op, shapes, attributes)
+        result = map(b.sizes.simplify, op.shape(*shapes, **op.map_sizes(attributes, b.sizes.simplify)))
+        if math.prod(size for size in result if isinstance(size, int) and size) > MOST_ELEMENTS:
             raise Unsupported(f"a tensor has more than the limit of {MOST_ELEMENTS:,} elements")
-        return result
 
 
 class _Lifter(Rewriter):

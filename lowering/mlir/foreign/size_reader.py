@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowering.ir import BOOL, Builder, Tensor, dtypes
+from lowering.ir.comparisons import COMPARE_SIZES
 from lowering.ir.elements import ElementReader, Unknown
 from lowering.passes.matching import match
 from shape_inference import (
@@ -15,28 +16,18 @@ from shape_inference import (
     all_of,
     any_of,
     canonical,
-    eq,
     floordiv,
     le,
-    lt,
     maximum,
     minimum,
-    ne,
     negate,
 )  # fmt: skip
+from shape_inference.choices import indicator
 from shape_inference.conditions import Junction
 from shape_inference.grammar import is_readable
 
 Place = tuple[int, ...]
 _MOST_DEPTH = 100
-_COMPARISONS = {
-    "EQ": eq,
-    "NE": ne,
-    "LT": lt,
-    "LE": le,
-    "GT": lambda a, b: lt(b, a),
-    "GE": lambda a, b: le(b, a),
-}
 
 
 def _jax_floor(b: Builder, x: Tensor, y: Tensor, sign: Tensor) -> Tensor:
@@ -149,10 +140,7 @@ class SizeReader(ElementReader):
             return functools.reduce(
                 minimum if condition.word == "and" else maximum, map(self._indicator, condition.parts)
             )
-        if condition.relation == "<=":
-            return minimum(maximum(condition.slack + 1, 0), 1)
-        differs = minimum(maximum(condition.slack, -condition.slack), 1)
-        return differs if condition.relation == "!=" else 1 - differs
+        return indicator(condition)
 
     def truth(self, x: Tensor, place: Place = ()) -> Condition:
         """What the bool at `place` says of the sizes."""
@@ -183,7 +171,7 @@ class SizeReader(ElementReader):
                 else self.element(each, place)
                 for each in op.operands
             )
-            return _COMPARISONS[op.attributes["direction"]](*sides)
+            return COMPARE_SIZES[op.attributes["direction"]](*sides)
         parts = [self.truth(each, place) for each in op.operands]
         if op.name == "not":
             return negate(*parts)

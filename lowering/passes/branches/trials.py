@@ -1,37 +1,29 @@
 """Rebuilding ops in a scratch graph, to collect their constraints or to simplify them for some sizes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from lowering.ir import OPS, Builder, Op, Tensor, splat_value
+from lowering.ir import Builder, Op, Tensor, splat_value
+from lowering.ir.size_policy import SizePolicy
 from lowering.passes.rewriter import Rewriter
 from shape_inference import Condition, Size, SizeEnv, le
 
 
-class _RecordingBuilder(Builder):
-    """Records each constraint on the sizes, and enforces none."""
+class _RecordingPolicy(SizePolicy[Builder]):
+    """Only records each constraint on the sizes, since a scratch graph is never run."""
 
-    def __init__(self, sizes: SizeEnv) -> None:
-        super().__init__(sizes)
+    def __init__(self) -> None:
         self.constraints: dict[Condition, None] = {}
 
-    def require(self, condition: Condition, message: str = "") -> None:
+    def enforce(self, b: Builder, condition: Condition, message: str) -> None:
         self.constraints[condition] = None
-
-    def apply(self, name: str, operands: Sequence[Tensor], /, **attributes: Any) -> Tensor:
-        self.record(name, operands, attributes)
-        return super().apply(name, operands, **attributes)
-
-    def record(self, name: str, operands: Sequence[Tensor], attributes: Mapping[str, Any]) -> None:
-        self.constraints.update(dict.fromkeys(OPS[name].conditions([x.shape for x in operands], attributes)))
 
 
 class Trial(Rewriter):
     """Rebuilds some ops of a graph. The values that they take from elsewhere are unknowns."""
 
     def __init__(self, sizes: SizeEnv) -> None:
-        self._recorder = _RecordingBuilder(sizes)
-        super().__init__(self._recorder)
+        self._recorder = _RecordingPolicy()
+        super().__init__(Builder(sizes, self._recorder))
 
     @property
     def constraints(self) -> list[Condition]:
@@ -60,7 +52,7 @@ class Specialiser(Trial):
 
     def rewrite(self, op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if op.name == "broadcast_in_dim":  # an axis that is 1 only here does not grow
-            self._recorder.record(op.name, op.operands, op.attributes)
+            self._recorder.enforce_op(self.b, op.definition, [x.shape for x in op.operands], op.attributes)
         b, results = self.b, super().rewrite(op, operands)
         if len(results) != 1:
             return results

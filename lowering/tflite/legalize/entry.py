@@ -1,6 +1,5 @@
 """A whole module as one signature, with the checks that keep its inputs within the declared sizes."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,9 +21,10 @@ from lowering.tflite.legalize.views import View
 from lowering.tflite.profiles import Profile
 from lowering.tflite.quant.spelling import respell
 from shape_inference import Condition, Requirement, all_of
-from shape_inference.conditions import Junction
+from shape_inference.conditions import Comparison, fold_condition
 
 _LARGEST_SIZE = 2**31 - 1
+_OPPOSITES = {"==": "NOT_EQUAL", "!=": "EQUAL", "<=": "GREATER", "and": "LOGICAL_OR", "or": "LOGICAL_AND"}
 _BAD_SIZES = "the input sizes are outside the declared ranges"
 
 
@@ -82,12 +82,13 @@ def _guard(e: Emitter, inputs: Sequence[Value], requirements: Sequence[Requireme
 
 
 def _breaks(e: Emitter, condition: Condition) -> Value:
-    if isinstance(condition, Junction):
-        code = "LOGICAL_OR" if condition.word == "and" else "LOGICAL_AND"
-        parts = (_breaks(e, part) for part in condition.parts)
-        return functools.reduce(functools.partial(e.binary, code), parts)
-    sizes = condition.left, condition.right
-    numbers = sympy.Tuple(*sizes).atoms(sympy.Integer)
-    dtype = INT64 if any(abs(number) > _LARGEST_SIZE for number in numbers) else INT32
-    sides = [e.sizes.computed(size, dtype) for size in sizes]
-    return e.binary({"==": "NOT_EQUAL", "!=": "EQUAL", "<=": "GREATER"}[condition.relation], *sides)
+    """Return a bool scalar that is true where `condition` does not hold."""
+
+    def compare(each: Comparison) -> Value:
+        sizes = each.left, each.right
+        numbers = sympy.Tuple(*sizes).atoms(sympy.Integer)
+        dtype = INT64 if any(abs(number) > _LARGEST_SIZE for number in numbers) else INT32
+        sides = [e.sizes.computed(size, dtype) for size in sizes]
+        return e.binary(_OPPOSITES[each.relation], *sides)
+
+    return fold_condition(condition, compare, lambda word, x, y: e.binary(_OPPOSITES[word], x, y))

@@ -3,10 +3,15 @@
 import importlib
 from types import ModuleType
 
-from lowering.tflite.packages import MissingExtra
+from shape_inference import ExportError
+
+
+class MissingExtra(ExportError, ImportError):
+    """A package of an optional extra is not installed."""
 
 
 def optional(name: str, extra: str) -> ModuleType:
+    """Import the module `name`, or tell the user to install `extra`."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
