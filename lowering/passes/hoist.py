@@ -11,7 +11,7 @@ _SMALL = 16 << 10  # bytes up to which a weight is compiled in, where it costs n
 _PATTERNS = Patterns()
 
 
-class _Kernels(Rewriter):
+class _KernelLayout(Rewriter):
     def __init__(self, module: Module) -> None:
         super().__init__(Builder(module.sizes), _PATTERNS)
         self.fixed: set[Tensor] = set()  # the values that depend on no input
@@ -21,11 +21,15 @@ class _Kernels(Rewriter):
 
 
 @_PATTERNS.on("convolution")
-def _kernel_last(r: _Kernels, op: Op, x: Tensor, kernel: Tensor) -> Sequence[Tensor] | None:
-    """Gives XLA the layout that its CPU convolutions want; it folds the transpose that is left."""
+def _kernel_last(r: _KernelLayout, op: Op, x: Tensor, kernel: Tensor) -> Sequence[Tensor] | None:
+    """Store a fixed kernel in the layout that XLA's CPU convolutions want.
+
+    XLA folds the transpose back into the convolution.
+    """
     if op.operands[1] not in r.fixed:
         return None
-    stored = r.b.transpose(kernel, order := [*range(2, x.rank), 1, 0])
+    order = [*range(2, x.rank), 1, 0]
+    stored = r.b.transpose(kernel, order)
     back = {"permutation": tuple(sorting_order(order))}
     return r.copy(op, x, *r.b.append("transpose", [stored], back, [(kernel.element, kernel.shape)]))
 
@@ -35,23 +39,33 @@ def _is_large(x: Tensor) -> bool:
 
 
 def hoist_weights(module: Module, for_cpu: bool) -> tuple[Module, Module]:
-    """A prologue, and `module`, which has no composites, with the prologue's results as last parameters."""
-    main = (_Kernels(module) if for_cpu else Rewriter(Builder(module.sizes))).run(module).main
-    early = _worth_hoisting(main, {op.operands[1] for op in main.ops if for_cpu and op.name == "convolution"})
-    late = [op for op in main.ops if op not in early]
-    made = {x for op in early for x in op.results}
-    handed = [x for x in Graph([], late, main.results).captured() if x in made]
-    prologue = Graph([], [op for op in main.ops if op.results], handed)
-    rest = Graph(main.parameters + handed, late, main.results)
+    """Return a prologue to run once, and `module` with the prologue's results as its last parameters.
+
+    `module` must have no composites.
+    """
+    rewriter = _KernelLayout(module) if for_cpu else Rewriter(Builder(module.sizes))
+    main = rewriter.run(module).main
+    # The last transpose of each kernel must stay beside its convolution.
+    kernels = {op.operands[1] for op in main.ops if for_cpu and op.name == "convolution"}
+    hoisted = _worth_hoisting(main, kernels)
+    remaining = [op for op in main.ops if op not in hoisted]
+    made = {x for op in hoisted for x in op.results}
+    passed_on = [x for x in Graph([], remaining, main.results).captured() if x in made]
+    prologue = Graph([], [op for op in main.ops if op.results], passed_on)
+    rest = Graph(main.parameters + passed_on, remaining, main.results)
     for graph in (prologue, rest):
         graph.prune()
     return Module.bare(prologue, SizeEnv()), Module.bare(rest, module.sizes)
 
 
 def _worth_hoisting(main: Graph, kernels: Collection[Tensor]) -> set[Op]:
-    """The ops on large weights alone, but not broadcasts and the like, which are free where they are used."""
+    """Return the ops that read only large weights.
+
+    An op whose result is larger than those weights, such as a broadcast, is left: it is free where it is
+    used.
+    """
     stored: dict[Tensor, int] = {}  # for each fixed value, how many weights' elements it comes from
-    early = set()
+    hoisted = set()
     for op in main.ops:
         if not op.results or op.regions or op.name == "size" or not all(x in stored for x in op.operands):
             continue
@@ -62,5 +76,5 @@ def _worth_hoisting(main: Graph, kernels: Collection[Tensor]) -> set[Op]:
         count = result.numel if is_weight else sum(stored[x] for x in op.operands)
         stored.update(dict.fromkeys(op.results, min(count, result.numel)))
         if 0 < result.numel <= count:
-            early.add(op)
-    return early
+            hoisted.add(op)
+    return hoisted

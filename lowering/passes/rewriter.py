@@ -31,7 +31,9 @@ class Patterns:
         return register
 
     def apply(self, rewriter: Any, op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        if (kind := (op.name, op.kind)) not in self._by_kind:
+        """Return the results of the first pattern that applies to `op`, or None if none does."""
+        kind = (op.name, op.kind)
+        if kind not in self._by_kind:
             self._by_kind[kind] = [
                 pattern
                 for keys, pattern in self._registered
@@ -44,14 +46,15 @@ class Patterns:
 
 
 class Rewriter:
-    """A pass that must remember something between its patterns keeps it in a subclass."""
+    """Rebuilds a graph in `b`. A pass that must remember something between its patterns is a subclass."""
 
     def __init__(self, b: Builder, patterns: Patterns | None = None) -> None:
-        self.b, self.patterns = b, patterns or Patterns()
-        self.values: dict[Tensor, Tensor] = {}
+        self.b = b
+        self.patterns = patterns or Patterns()
+        self.values: dict[Tensor, Tensor] = {}  # the new value of each old one
 
     def size(self, size: Size) -> Size:
-        """What an old size becomes."""
+        """Return what a size of the old graph becomes in the new one."""
         return size
 
     def rewrite(self, op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -59,6 +62,7 @@ class Rewriter:
         return self.copy(op, *operands) if results is None else results
 
     def copy(self, op: Op, *operands: Tensor) -> Sequence[Tensor]:
+        """Build `op` again on new operands, rewrite its regions, and return its results."""
         b = self.b
         match op.name:
             case "composite":
@@ -77,6 +81,7 @@ class Rewriter:
         return [b.apply(op.name, operands, **op.definition.map_sizes(op.attributes, self.size))]
 
     def body(self, graph: Graph) -> Callable[..., list[Tensor]]:
+        """Return a function that rewrites `graph` on its arguments, as the builder takes a region."""
         return lambda *arguments: self.inline(graph, arguments)
 
     def inline(self, graph: Graph, arguments: Sequence[Tensor], relocate: bool = True) -> list[Tensor]:

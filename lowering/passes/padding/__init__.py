@@ -14,12 +14,12 @@ FORM_KEY = "padded"  # in the metadata: the declared shapes, which the static ty
 
 
 def dynamic_positions(tensors: Sequence[Tensor]) -> list[int]:
-    """The tensors that travel with a true shape."""
+    """Return the positions of the tensors that are passed together with a vector of their true shape."""
     return [position for position, x in enumerate(tensors) if not is_static(*x.shape)]
 
 
 def capped(sizes: SizeEnv, bounds: Mapping[str, int]) -> SizeEnv:
-    """`bounds` lowers the `max` of some Dims."""
+    """Return a copy of `sizes` in which `bounds` lowers the `max` of some Dims."""
     dims = [
         dataclasses.replace(dim, max=bounds[name], example=min(dim.example or 0, bounds[name]))
         if name in bounds
@@ -30,8 +30,15 @@ def capped(sizes: SizeEnv, bounds: Mapping[str, int]) -> SizeEnv:
 
 
 def pad_to_bounds(module: Module, bounded_types: bool, bounds: Mapping[str, int] = {}) -> Module:
-    padder, main = (BoundedPadder if bounded_types else Padder)(capped(module.sizes, bounds)), module.main
-    b, inputs = padder.b, dynamic_positions(main.parameters)
+    """Return `module` with every tensor padded to its bound, and the true shapes as extra arguments.
+
+    With `bounded_types` the result is the bounded form, and otherwise the padded form.
+    """
+    sizes = capped(module.sizes, bounds)
+    padder = BoundedPadder(sizes) if bounded_types else Padder(sizes)
+    b = padder.b
+    main = module.main
+    inputs = dynamic_positions(main.parameters)
     tensors = [
         b.parameter(x.element, padder.padded_shape(x, name))
         for x, name in zip(main.parameters, module.parameter_names, strict=True)

@@ -20,7 +20,8 @@ define("dynamic_reshape", 2)
 class BoundedPadder(Padder):
     def __init__(self, sizes: SizeEnv) -> None:
         super().__init__(sizes)
-        self._twins: dict[tuple[Tensor, Shape], Tensor] = {}
+        # For a static value and its true shape, the value with a bounded type that it was made from.
+        self._bounded_versions: dict[tuple[Tensor, Shape], Tensor] = {}
 
     def rewrite(self, op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.b.in_region or all(is_static(*x.shape) for x in op.results):
@@ -35,63 +36,77 @@ class BoundedPadder(Padder):
     def typed(self, x: Tensor, old: Tensor) -> Tensor:
         return self._static(self._bounded(x, old.shape), old.shape)
 
-    def _resize(self, x: Tensor, axis: int, size: Tensor, bounded: Sequence[int]) -> Tensor:
+    def _set_size(self, x: Tensor, axis: int, size: Tensor, bounded: Sequence[int]) -> Tensor:
         types = [(x.element, x.shape, bounded)]
         return self.b.append("set_dimension_size", [x, size], {"axis": axis}, types)[0]
 
     def _bounded(self, x: Tensor, shape: Shape) -> Tensor:
-        if (x, shape) in self._twins:
-            return self._twins[x, shape]
-        for count, axis in enumerate(axes := self.padded_axes(shape), 1):
-            x = self._resize(x, axis, self.scalar(shape[axis]), axes[:count])
+        """Return the static `x` with a bounded type, whose true sizes are `shape`."""
+        if (x, shape) in self._bounded_versions:
+            return self._bounded_versions[x, shape]
+        axes = self.padded_axes(shape)
+        for count, axis in enumerate(axes, 1):
+            x = self._set_size(x, axis, self.scalar(shape[axis]), axes[:count])
         return x
 
     def _static(self, bounded: Tensor, shape: Shape) -> Tensor:
+        """Return `bounded` with a static type, in which its padding counts as elements."""
         x = bounded
-        for count, axis in enumerate(axes := self.padded_axes(shape), 1):
-            x = self._resize(x, axis, self.scalar(x.shape[axis]), axes[count:])
-        self._twins[x, shape] = bounded
+        axes = self.padded_axes(shape)
+        for count, axis in enumerate(axes, 1):
+            x = self._set_size(x, axis, self.scalar(x.shape[axis]), axes[count:])
+        self._bounded_versions[x, shape] = bounded
         return x
 
     def _native(self, op: Op, operands: Sequence[Tensor]) -> Tensor | None:
-        result, padded_shape = op.results[0], self.padded_shape(op.results[0])
-        name, attributes = op.name, op.attributes
+        """Return the op on bounded operands, or None if XLA is not known to handle that correctly."""
+        result = op.results[0]
+        padded_shape = self.padded_shape(result)
+        name = op.name
+        attributes = op.attributes
         if op.has(Trait.ELEMENTWISE) and name != "bitcast_convert" and not op.may_trap:
             operands = [self._bounded(self.fit(x, padded_shape), result.shape) for x in operands]
         elif name == "transpose":
             operands = [self._bounded(operands[0], op.operands[0].shape)]
         elif name == "reshape" and self._only_merges(op.operands[0].shape, result.shape):
             operands = [self._bounded(operands[0], op.operands[0].shape), self.shape_vector(result.shape)]
-            name, attributes = "dynamic_reshape", {}
+            name = "dynamic_reshape"
+            attributes = {}
+        elif name == "reduce_window":
+            return self._pool(op)
         else:
-            return self._pool(op) if name == "reduce_window" else None
+            return None
         types = [(result.element, padded_shape, self.padded_axes(result.shape))]
         return self.b.append(name, operands, attributes, types)[0]
 
     def _pool(self, op: Op) -> Tensor | None:
-        """XLA leaves a window's padding out of the result's size, so the padding comes first."""
-        old, window, none = op.operands[0], op.attributes, (0,) * op.operands[0].rank
+        """Return a bounded `reduce_window`, or None if it changes which axes are dynamic.
+
+        XLA leaves a window's padding out of the result's size, so a `pad` comes first.
+        """
+        old = op.operands[0]
+        window = op.attributes
         if self.padded_axes(old.shape) != self.padded_axes(op.results[0].shape):
             return None
         identity = dtypes.identity_of(window["combiner"], old.element)
         x = self.masked(old, (axis for axis, high in enumerate(window["high"]) if high > 0), identity)
         x = self.b.pad(x, identity, window["low"], window["high"])
         shape = tuple(map(sum, zip(old.shape, window["low"], window["high"], strict=True)))
-        unpadded = {**window, "low": none, "high": none}
+        unpadded = {**window, "low": (0,) * old.rank, "high": (0,) * old.rank}
         assert op.definition.shape is not None
-        padded_shape, axes = op.definition.shape(x.shape, **unpadded), self.padded_axes(old.shape)
+        padded_shape = op.definition.shape(x.shape, **unpadded)
+        axes = self.padded_axes(old.shape)
         return self.b.append(
             op.name, [self._bounded(x, shape)], unpadded, [(old.element, padded_shape, axes)]
         )[0]
 
     def _only_merges(self, old: Shape, new: Shape) -> bool:
+        """Return whether a reshape only merges dynamic axes, in a way that keeps the padded size."""
+
         def merges(before: Shape, after: Shape) -> bool:
-            padded_shape = [self.padded_size(size) for size in before]
-            fits = (
-                len(after) == 1
-                and math.prod(padded_shape) == self.padded_size(after[0])
-                and min(padded_shape, default=1) > 1
-            )
-            return is_static(*before, *after) or (fits and not is_static(*before) and not is_static(*after))
+            padded = [self.padded_size(size) for size in before]
+            if is_static(*before) or is_static(*after):
+                return is_static(*before, *after)
+            return len(after) == 1 and math.prod(padded) == self.padded_size(after[0]) and min(padded) > 1
 
         return all(merges(group.old, group.new) for group in groups_of(self.sizes, old, new))

@@ -29,6 +29,8 @@ _ON_FILLS = {
 
 
 class Masker(Rewriter):
+    """A rewriter whose new values are padded. `sizes` describes the old graph, and `b.sizes` the new one."""
+
     def __init__(self, sizes: SizeEnv) -> None:
         super().__init__(Builder(SizeEnv()))
         self.sizes = sizes
@@ -39,7 +41,7 @@ class Masker(Rewriter):
         self._bounds: dict[Size, Size | None] = {}
 
     def is_unpadded(self, *sizes: Size) -> bool:
-        """Whether axes of these sizes have no padding."""
+        """Return whether axes of these sizes have no padding."""
         return names_in(*sizes).isdisjoint(self.padded)
 
     def padded_axes(self, shape: Shape) -> list[int]:
@@ -49,6 +51,9 @@ class Masker(Rewriter):
         return self.sizes.upper_bound(size)
 
     def bound(self, size: Size) -> Size:
+        """Return an upper bound of `size` without padded Dims, or raise an error that names the unbounded
+        one.
+        """
         if self.is_unpadded(size):
             return size
         if size not in self._bounds:
@@ -68,18 +73,22 @@ class Masker(Rewriter):
         )
 
     def padded_size(self, size: Size) -> Size:
-        return size if self.is_unpadded(size) else self.b.sizes.simplify(maximum(self.bound(size), 1))
+        """Return the length of an axis whose true size is `size`. A padded axis is never empty."""
+        if self.is_unpadded(size):
+            return size
+        return self.b.sizes.simplify(maximum(self.bound(size), 1))
 
     def padded_shape(self, old: Tensor, what: str = "") -> Shape:
+        """Return the shape of `old` at the bounds. One that is too large is refused under the name `what`."""
         padded_shape = tuple(map(self.padded_size, old.shape))
         if padded_shape == old.shape or not is_static(*padded_shape):
             return padded_shape
         count = math.prod(padded_shape)
-        size = count * old.element.itemsize
-        if count > _MOST_ELEMENTS or size > _MOST_BYTES:
+        nbytes = count * old.element.itemsize
+        if count > _MOST_ELEMENTS or nbytes > _MOST_BYTES:
             dims = " and ".join(str(self.sizes.dims[name]) for name in sorted(names_in(*old.shape)))
             lines = [
-                f"{what or self.b.location.op} needs {size / 2**30:,.1f} GiB at the bounds: "
+                f"{what or self.b.location.op} needs {nbytes / 2**30:,.1f} GiB at the bounds: "
                 f"{old} becomes [{format_shape(padded_shape)}] for {dims}",
                 *self.b.location.excerpt(),
                 'fix: lower a max, or use dynamism="polymorphic"',
@@ -88,16 +97,18 @@ class Masker(Rewriter):
         return padded_shape
 
     def fit(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        """Return `x` cropped or padded at the end of each axis, to `shape`."""
         return fit(self.b, x, shape)
 
     def fit_axis(self, x: Tensor, axis: int, padded_size: Size) -> Tensor:
         return self.fit(x, [padded_size if i == axis else size for i, size in enumerate(x.shape)])
 
     def widened(self, x: Tensor, axis: int, least: Size) -> Tensor:
+        """Return `x` with at least `least` elements along `axis`."""
         return self.fit_axis(x, axis, maximum(x.shape[axis], least))
 
     def block(self, x: Tensor, starts: Sequence[Any], shape: Sequence[Size]) -> Tensor:
-        """`dynamic_slice`, for a `shape` that may be symbolic. The block lies within `x`."""
+        """Return a `dynamic_slice` whose `shape` may be symbolic. The block must lie within `x`."""
         if is_static(*shape):
             return self.b.dynamic_slice(x, starts, shape)
         for axis, (start, size) in enumerate(zip(starts, shape, strict=True)):
@@ -108,12 +119,16 @@ class Masker(Rewriter):
     # True sizes
 
     def read_dim(self, name: str, source: DimSource, sizes: Tensor, place: int) -> None:
-        """The vector `sizes` holds, at `place`, the true size of the axis that gives this Dim."""
+        """Compute a Dim from `sizes[place]`, which is the true size of the axis that gives it."""
         size = self.b.convert(self.b.reshape(self.b.slice_axis(sizes, 0, place, place + 1), []), INT64)
-        size = size - source.offset if source.offset else size
-        self.scalars.dims[name] = size / source.scale if source.scale > 1 else size
+        if source.offset:
+            size = size - source.offset
+        if source.scale > 1:
+            size = size / source.scale
+        self.scalars.dims[name] = size
 
     def scalar(self, size: Size, dtype: np.dtype = INT32) -> Tensor:
+        """Return a scalar that holds the true value of `size`."""
         if self.is_unpadded(size):
             return self.b.size(size, dtype)
         return self.b.convert(self.scalars.size(size), dtype)
@@ -124,7 +139,7 @@ class Masker(Rewriter):
     # Masks
 
     def valid(self, padded_shape: Shape, shape: Shape, axes: Sequence[int]) -> Tensor:
-        """True within the true sizes of `axes`, of which there is at least one."""
+        """Return a mask that is true within the true sizes of `axes`. There must be at least one axis."""
         masks = [self.b.iota([padded_shape[axis]]) < self.scalar(shape[axis]) for axis in axes]
         small = [padded_shape[axis] for axis in axes]
         mask = self.b.broadcast(masks[0], small, [0])
@@ -133,12 +148,17 @@ class Masker(Rewriter):
         return self.b.broadcast(mask, padded_shape, axes)
 
     def fill_of(self, x: Tensor, axis: int, size: Size) -> np.ndarray | None:
+        """Return the number that `x` is known to hold beyond `size` along `axis`, or None."""
         everywhere = splat_value(x)
         return self.fills.get(x, {}).get((axis, size)) if everywhere is None else everywhere
 
     def masked(self, old: Tensor, axes: Iterable[int], value: Any) -> Tensor:
-        """The new value of `old`, with `value` in the padding of those `axes` that are dynamic."""
-        x, shape = self.values[old], old.shape
+        """Return the new value of `old`, with `value` in the padding of `axes`.
+
+        An axis whose padding is known to hold `value` already needs no mask.
+        """
+        x = self.values[old]
+        shape = old.shape
         fill = splat_value(value) if isinstance(value, Tensor) else dtypes.to_array(value, x.element)
         dynamic = [axis for axis in sorted(axes) if not self.is_unpadded(shape[axis])]
         axes = [axis for axis in dynamic if not _same(self.fill_of(x, axis, shape[axis]), fill)]
@@ -154,10 +174,12 @@ class Masker(Rewriter):
 
     def carry_fills(self, op: Op, operands: Sequence[Tensor], result: Tensor) -> None:
         """Note what the padding of an elementwise op's or a transpose's result holds."""
-        is_transpose, found = op.name == "transpose", {}
+        is_transpose = op.name == "transpose"
         if not is_transpose and (op.name not in _ON_FILLS or any(x.shape != result.shape for x in operands)):
             return
-        for axis in self.padded_axes(shape := op.results[0].shape):
+        shape = op.results[0].shape
+        found = {}
+        for axis in self.padded_axes(shape):
             source = op.attributes["permutation"][axis] if is_transpose else axis
             fills: list[Any] = [self.fill_of(x, source, shape[axis]) for x in operands]
             if not any(fill is None for fill in fills):
@@ -168,4 +190,5 @@ class Masker(Rewriter):
 
 
 def _same(a: np.ndarray | None, b: np.ndarray | None) -> bool:
+    """Return whether both numbers are known and have the same bits, so that NaN equals NaN."""
     return a is not None and b is not None and a.tobytes() == b.tobytes()

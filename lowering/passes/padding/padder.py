@@ -1,4 +1,4 @@
-"""Each op on operands at their bounds. One that reads across a padded axis masks that axis first."""
+"""Rewriting each op for padded operands. An op that reads across a padded axis masks that axis first."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lowering.ir import LoweringError, Obstacle, Op, Tensor, Trait, dtypes, splat_value
+from lowering.ir import Graph, LoweringError, Obstacle, Op, Tensor, Trait, dtypes, splat_value
 from lowering.ir.ops import spread
 from lowering.passes.padding.masking import Masker
 from lowering.passes.padding.reshapes import reshape
@@ -18,15 +18,18 @@ _PATTERNS = Patterns()
 
 
 class Padder(Masker):
+    """Makes the padded form. Its patterns get the old op, with the true shapes, and the padded operands."""
+
     def rewrite(self, op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        padded_shape = [self.padded_shape(x) for x in op.results]
-        if (results := _PATTERNS.apply(self, op, operands)) is None:  # a copy would read the padding
+        padded_shapes = [self.padded_shape(x) for x in op.results]
+        results = _PATTERNS.apply(self, op, operands)
+        if results is None:  # a copy would read the padding
             reason = f"{op.name} has no rule for padded operands"
             raise LoweringError([Obstacle(op.location, reason, 'use dynamism="polymorphic"')])
-        return list(map(self.fit, results, padded_shape))
+        return list(map(self.fit, results, padded_shapes))
 
     def typed(self, x: Tensor, old: Tensor) -> Tensor:
-        """The hook through which the bounded form gives `x` the true sizes of `old`."""
+        """Return `x` as it is. The bounded form overrides this to give it the true sizes of `old`."""
         return x
 
 
@@ -42,7 +45,8 @@ _PATTERNS.on("constant", "check", "fft")(Padder.copy)  # the axes that an FFT re
 @_PATTERNS.on(Trait.ELEMENTWISE)
 def _elementwise(p: Padder, op: Op, *given: Tensor) -> Tensor:
     operands = [p.fit(x, p.padded_shape(op.results[0])) for x in given]
-    if op.may_trap and splat_value(divisor := operands[1]) is None:
+    if op.may_trap and splat_value(operands[1]) is None:
+        divisor = operands[1]  # whose padding could hold a 0
         operands[1] = p.fit(p.masked(op.operands[1], range(divisor.rank), 1), divisor.shape)
     result = p.b.apply(op.name, operands, **op.attributes)
     p.carry_fills(op, operands, result)
@@ -72,16 +76,22 @@ def _iota(p: Padder, op: Op, shape: Shape, dtype: np.dtype) -> Tensor:
 def _while(p: Padder, op: Op, *carried: Tensor) -> Sequence[Tensor]:
     test, step = map(p.body, op.regions)
     shapes = [x.shape for x in carried]
-    return p.b.while_loop(carried, lambda *xs: test(*xs)[0], lambda *xs: list(map(p.fit, step(*xs), shapes)))
+
+    def fitted_step(*values: Tensor) -> list[Tensor]:
+        return list(map(p.fit, step(*values), shapes))
+
+    return p.b.while_loop(carried, lambda *values: test(*values)[0], fitted_step)
 
 
 @_pads("if")
 def _if(p: Padder, op: Op, test: Tensor) -> Sequence[Tensor]:
-    padded_shape = [p.padded_shape(x) for x in op.results]
-    branches = (
-        lambda graph=graph: list(map(p.fit, p.inline(graph, []), padded_shape)) for graph in op.regions
-    )
-    return p.b.cond(test, *branches)
+    padded_shapes = [p.padded_shape(x) for x in op.results]
+
+    def branch(graph: Graph) -> list[Tensor]:
+        return list(map(p.fit, p.inline(graph, []), padded_shapes))
+
+    if_true, if_false = op.regions
+    return p.b.cond(test, lambda: branch(if_true), lambda: branch(if_false))
 
 
 # Moving data
@@ -102,12 +112,13 @@ def _reshape(p: Padder, op: Op, x: Tensor, shape: Shape) -> Tensor:
 
 @_pads("transpose")
 def _transpose(p: Padder, op: Op, x: Tensor, permutation: Ints) -> Tensor:
-    p.carry_fills(op, [x], result := p.b.transpose(x, permutation))
+    result = p.b.transpose(x, permutation)
+    p.carry_fills(op, [x], result)
     return result
 
 
-def _window_at(p: Padder, x: Tensor, axis: int, start: Size, length: Size) -> Tensor:
-    """`length` elements from `start`, which may reach beyond the end."""
+def _slice_at(p: Padder, x: Tensor, axis: int, start: Size, length: Size) -> Tensor:
+    """Return `length` elements from `start`. `x` is padded first if they could reach beyond its end."""
     x = p.widened(x, axis, p.bound(start) + length)
     if p.is_unpadded(start):
         return p.b.slice_axis(x, axis, start, start + length)
@@ -118,12 +129,15 @@ def _window_at(p: Padder, x: Tensor, axis: int, start: Size, length: Size) -> Te
 @_pads("slice")
 def _slice(p: Padder, op: Op, x: Tensor, start: Shape, limit: Shape, stride: Ints) -> Tensor:
     for axis, padded_size in enumerate(p.padded_shape(op.results[0])):
-        x = _window_at(p, x, axis, start[axis], maximum((padded_size - 1) * stride[axis] + 1, 0))
+        x = _slice_at(p, x, axis, start[axis], maximum((padded_size - 1) * stride[axis] + 1, 0))
     return p.b.slice(x, [0] * x.rank, x.shape, stride)
 
 
-def _corner(p: Padder, starts: Sequence[Tensor], outer: Shape, inner: Shape) -> list[Tensor]:
-    """The op clamps its corner by the true sizes, which the static types no longer tell."""
+def _clamped_starts(p: Padder, starts: Sequence[Tensor], outer: Shape, inner: Shape) -> list[Tensor]:
+    """Return `starts` clamped so that a block of shape `inner` lies within `outer`.
+
+    The op would clamp by the padded shapes, and not by these true ones.
+    """
     gaps = (p.sizes.simplify(size - part) for size, part in zip(outer, inner, strict=True))
     return [p.b.maximum(p.b.minimum(at, p.scalar(gap)), 0) for at, gap in zip(starts, gaps, strict=True)]
 
@@ -131,17 +145,19 @@ def _corner(p: Padder, starts: Sequence[Tensor], outer: Shape, inner: Shape) -> 
 @_pads("dynamic_slice")
 def _dynamic_slice(p: Padder, op: Op, x: Tensor, *starts: Tensor, shape: Ints) -> Tensor:
     x = p.fit(x, list(map(maximum, x.shape, shape)))
-    return p.b.dynamic_slice(x, _corner(p, starts, op.operands[0].shape, tuple(shape)), shape)
+    return p.b.dynamic_slice(x, _clamped_starts(p, starts, op.operands[0].shape, tuple(shape)), shape)
 
 
 @_pads("dynamic_update_slice")
 def _dynamic_update_slice(p: Padder, op: Op, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
-    outer, inner = (each.shape for each in op.operands[:2])
-    corner = _corner(p, starts, outer, inner)
+    outer = op.operands[0].shape
+    inner = op.operands[1].shape
+    corner = _clamped_starts(p, starts, outer, inner)
     partial = [axis for axis in p.padded_axes(inner) if not p.sizes.equal(outer[axis], inner[axis])]
+    # `x` grows so that the whole padded update fits behind any start, which then is not clamped again.
     pairs = enumerate(zip(x.shape, update.shape, strict=True))
     x = p.fit(x, [n + m if axis in partial else maximum(n, m) for axis, (n, m) in pairs])
-    if partial:
+    if partial:  # the padding of the update must leave `x` as it is
         covered = p.block(x, corner, update.shape)
         update = p.b.select(p.valid(update.shape, inner, partial), update, covered)
     return p.b.update_slice(x, update, corner)
@@ -149,6 +165,7 @@ def _dynamic_update_slice(p: Padder, op: Op, x: Tensor, update: Tensor, *starts:
 
 @_pads("pad")
 def _pad(p: Padder, op: Op, x: Tensor, value: Tensor, low: Shape, high: Shape, interior: Ints) -> Tensor:
+    """Pad by the bound of each low width, and then slice off what exceeds the true width."""
     padded_shape = p.padded_shape(op.results[0])
     x = p.masked(op.operands[0], (axis for axis in range(x.rank) if high[axis] != 0), value)
     lows = [p.bound(size) for size in low]
@@ -166,11 +183,14 @@ def _pad(p: Padder, op: Op, x: Tensor, value: Tensor, low: Shape, high: Shape, i
 
 @_pads("concatenate")
 def _concatenate(p: Padder, op: Op, *parts: Tensor, axis: int) -> Tensor:
-    padded_shape, lengths = p.padded_shape(op.results[0]), [x.shape[axis] for x in op.operands]
+    """Join the padded parts, and then move each one forward to where the true parts before it end."""
+    padded_shape = p.padded_shape(op.results[0])
+    lengths = [x.shape[axis] for x in op.operands]
     parts = tuple(p.fit(x, [*padded_shape[:axis], x.shape[axis], *padded_shape[axis + 1 :]]) for x in parts)
     result = p.b.concatenate(parts, axis)
     for position, part in enumerate(parts):
-        if not p.is_unpadded(offset := p.sizes.simplify(sum(lengths[:position]))):
+        offset = p.sizes.simplify(sum(lengths[:position]))
+        if not p.is_unpadded(offset):
             corner = [p.scalar(offset if i == axis else 0) for i in range(part.rank)]
             result = p.b.update_slice(result, part, corner)
     return result
@@ -178,10 +198,12 @@ def _concatenate(p: Padder, op: Op, *parts: Tensor, axis: int) -> Tensor:
 
 @_pads("reverse")
 def _reverse(p: Padder, op: Op, x: Tensor, axes: Ints) -> Tensor:
-    x, shape = p.b.reverse(x, axes), op.operands[0].shape
+    """Reverse the padded axes, and then skip the padding, which has come to the front."""
+    x = p.b.reverse(x, axes)
+    shape = op.operands[0].shape
     for axis in set(axes).intersection(p.padded_axes(shape)):
         padded_size = x.shape[axis]
-        x = _window_at(p, x, axis, p.sizes.simplify(padded_size - shape[axis]), padded_size)
+        x = _slice_at(p, x, axis, p.sizes.simplify(padded_size - shape[axis]), padded_size)
     return x
 
 
@@ -196,8 +218,8 @@ def _take(p: Padder, op: Op, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return p.b.take(x, p.b.clamp(indices, 0, x.shape[axis] - 1), axis)
 
 
-def _addressable(p: Padder, x: Tensor, indices: Tensor) -> Tensor:
-    """`x` with a place for the padding of `indices` to name, even if it is empty."""
+def _nonempty_along_indices(p: Padder, x: Tensor, indices: Tensor) -> Tensor:
+    """Return `x` with at least one element on each indexed axis, for the clamped padding to point at."""
     for axis in range(indices.shape[-1]):
         x = p.widened(x, axis, 1)
     return x
@@ -207,7 +229,7 @@ def _addressable(p: Padder, x: Tensor, indices: Tensor) -> Tensor:
 def _gather_nd(p: Padder, op: Op, x: Tensor, indices: Tensor) -> Tensor:
     if p.is_unpadded(*op.operands[1].shape):
         return p.b.gather_nd(x, indices)
-    x = _addressable(p, x, indices)
+    x = _nonempty_along_indices(p, x, indices)
     last = _vector(p, [size - 1 for size in x.shape[: indices.shape[-1]]], indices.element)
     return p.b.gather_nd(x, p.b.clamp(indices, 0, last))
 
@@ -218,9 +240,10 @@ def _vector(p: Padder, sizes: Sequence[Size], dtype: np.dtype) -> Tensor:
 
 @_pads("scatter")
 def _scatter(p: Padder, op: Op, x: Tensor, indices: Tensor, updates: Tensor, combiner: str) -> Tensor:
-    shape, depth = op.operands[1].shape, indices.shape[-1]
+    shape = op.operands[1].shape
+    depth = indices.shape[-1]
     if axes := p.padded_axes(shape):  # the padding's updates go to a spare row
-        x = _addressable(p, x, indices)
+        x = _nonempty_along_indices(p, x, indices)
         spare = _vector(p, [x.shape[0]] + [0] * (depth - 1), indices.element)
         indices = p.b.select(p.valid(indices.shape, shape, axes), indices, spare)
         x = p.fit_axis(x, 0, x.shape[0] + 1)
@@ -232,7 +255,8 @@ def _scatter(p: Padder, op: Op, x: Tensor, indices: Tensor, updates: Tensor, com
 
 @_pads("reduce")
 def _reduce(p: Padder, op: Op, x: Tensor, combiner: str, axes: Ints) -> Tensor:
-    return p.b.reduce(p.masked(op.operands[0], axes, dtypes.identity_of(combiner, x.element)), combiner, axes)
+    identity = dtypes.identity_of(combiner, x.element)
+    return p.b.reduce(p.masked(op.operands[0], axes, identity), combiner, axes)
 
 
 @_pads("reduce_window")
@@ -247,11 +271,13 @@ def _reduce_window(p: Padder, op: Op, x: Tensor, **window: Any) -> Tensor:
 def _dot_general(p: Padder, op: Op, x: Tensor, y: Tensor, **axes: Ints) -> Tensor:
     x = p.masked(op.operands[0], axes["lhs_contract"], 0)
     y = p.masked(op.operands[1], axes["rhs_contract"], 0)
-    paired = ([*axes[f"{side}_batch"], *axes[f"{side}_contract"]] for side in ("lhs", "rhs"))
-    pairs = zip(*paired, strict=True)
-    for left, right in pairs:
+    left_axes = [*axes["lhs_batch"], *axes["lhs_contract"]]
+    right_axes = [*axes["rhs_batch"], *axes["rhs_contract"]]
+    # Paired axes have the same true size, but may have different bounds.
+    for left, right in zip(left_axes, right_axes, strict=True):
         padded_size = minimum(x.shape[left], y.shape[right])
-        x, y = p.fit_axis(x, left, padded_size), p.fit_axis(y, right, padded_size)
+        x = p.fit_axis(x, left, padded_size)
+        y = p.fit_axis(y, right, padded_size)
     return p.b.apply("dot_general", [x, y], **axes)
 
 
@@ -265,22 +291,23 @@ def _convolution(
         raise LoweringError(
             [Obstacle(op.location, reason, 'fix their number, or use dynamism="polymorphic"')]
         )
-    overhung = [axis for axis in range(2, x.rank) if high[axis - 2] > 0 or not p.is_unpadded(taps[axis])]
-    x = p.masked(op.operands[0], [1, *overhung], 0)
+    overhanging = [axis for axis in range(2, x.rank) if high[axis - 2] > 0 or not p.is_unpadded(taps[axis])]
+    x = p.masked(op.operands[0], [1, *overhanging], 0)
     kernel = p.masked(op.operands[1], range(1, x.rank), 0)
     x = p.fit_axis(x, 1, kernel.shape[1] * groups)
     spare = [0] * len(high)
     for axis in p.padded_axes(taps[2:]):  # a kernel that is shorter than its padded size leaves more windows
         padded_size = kernel.shape[2 + axis]
         most = p.b.sizes.upper_bound(padded_size) or p.b.static(padded_size, "the bound of a kernel's size")
-        spare[axis] = window["dilation"][axis] * (most - max(p.sizes.lower_bound(taps[2 + axis]) or 0, 1))
+        least = max(p.sizes.lower_bound(taps[2 + axis]) or 0, 1)
+        spare[axis] = window["dilation"][axis] * (most - least)
     high = list(map(sum, zip(high, spare, strict=True)))
     return p.b.convolution(x, kernel, high=high, groups=groups, **window)
 
 
 @_pads("sort")
 def _sort(p: Padder, op: Op, keys: Tensor, *others: Tensor, axis: int, descending: bool) -> Sequence[Tensor]:
-    """The sort is stable, so padding that ties with true elements stays behind them."""
+    """Fill the padding with what sorts last. A stable sort keeps it behind true elements that tie."""
     largest = math.nan if keys.is_float else dtypes.highest(keys.element)
     keys = p.masked(op.operands[0], [axis], dtypes.lowest(keys.element) if descending else largest)
     return p.b.sort([keys, *(p.fit(x, keys.shape) for x in others)], axis, descending)

@@ -18,12 +18,13 @@ class Group:
 
 
 def groups_of(sizes: SizeEnv, old: Shape, new: Shape) -> list[Group]:
-    """The smallest groups, without the axes of size 1."""
+    """Return the smallest groups of axes that map onto each other. Axes of size 1 are in none."""
     old, new = (tuple(size for size in shape if size != 1) for shape in (old, new))
     return [Group(old[a], new[b]) for a, b in matching_runs(old, new, sizes.equal)]
 
 
 def reshape(m: Masker, x: Tensor, old: Shape, new: Shape) -> Tensor:
+    """Return the padded `x`, reshaped from the true shape `old` to the true shape `new`."""
     groups = groups_of(m.sizes, old, new)
     x = m.b.reshape(x, [math.prod(map(m.padded_size, group.old)) for group in groups])
     for axis, group in enumerate(groups):
@@ -38,15 +39,20 @@ def reshape(m: Masker, x: Tensor, old: Shape, new: Shape) -> Tensor:
 
 
 def _sources(m: Masker, group: Group) -> Tensor:
-    """For each place of the padded result, the flat place in the padded operand that it comes from."""
-    b, padded_shape = m.b, list(map(m.padded_size, group.new))
-    rank = b.full(padded_shape, 0, INT32)  # among the true elements, in row-major order
+    """Return, for each element of the padded result, its flat index in the padded operand."""
+    b = m.b
+    padded_shape = list(map(m.padded_size, group.new))
+    index = b.full(padded_shape, 0, INT32)  # among the true elements, in row-major order
     for axis, size in enumerate(group.new):
-        rank = rank * m.scalar(size) + b.iota(padded_shape, axis) if axis else b.iota(padded_shape, 0)
-    source, step = None, 1
+        index = index * m.scalar(size) + b.iota(padded_shape, axis) if axis else b.iota(padded_shape, 0)
+    # The index is split by the true sizes of the operand, and put together again by its padded ones.
+    source = None
+    stride = 1
     for size in reversed(group.old[1:]):
-        outer = rank / b.maximum(m.scalar(size), 1)
-        part = (rank - outer * m.scalar(size)) * step
-        source, rank, step = part if source is None else source + part, outer, step * m.padded_size(size)
-    source = rank if source is None else source + rank * step
+        outer = index / b.maximum(m.scalar(size), 1)
+        offset = (index - outer * m.scalar(size)) * stride
+        source = offset if source is None else source + offset
+        index = outer
+        stride *= m.padded_size(size)
+    source = index if source is None else source + index * stride
     return b.clamp(source, 0, math.prod(map(m.padded_size, group.old)) - 1)

@@ -21,7 +21,7 @@ MOST_DELEGATED_PARTS = 5  # LiteRT's own kernel gets a concatenation of more
 
 
 def may_be_skipped(e: Emitter, parts: Sequence[Value], axis: int) -> bool:
-    """Whether a concatenation that XNNPACK would take has offsets that vary, or can be empty."""
+    """Return whether XNNPACK would take this concatenation, and its offsets vary or it can be empty."""
     is_delegated = parts[0].dtype == FLOAT32 and len(parts) <= MOST_DELEGATED_PARTS
     if not (e.profile.skips_copies and is_delegated) or all(is_static(*x.shape) for x in parts):
         return False

@@ -25,21 +25,36 @@ REDUCERS = frozenset(code for code, kernel in kernels.KERNELS.items() if kernel.
 
 
 def broadcast_shape(*values: Value) -> Shape:
+    """Return the shape that `values` broadcast to, by NumPy's rules."""
     rank = max(value.rank for value in values)
     columns = zip(*((1,) * (rank - value.rank) + value.shape for value in values), strict=True)
     return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
-def _without_units(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
+def _has_one_element(x: Value) -> bool:
+    return all(size == 1 for size in x.shape)
+
+
+def _is_identity_operand(code: str, x: Value, y: Value) -> bool:
+    """Return whether the binary op gives `x` back, as `x * 1` does."""
+    if y.rank > x.rank:
+        return False
+    if code in ("MUL", "DIV"):
+        return y.number == 1
+    # Adding 0 to a float is not the identity, since it turns -0.0 into 0.0.
+    return code in ("ADD", "SUB") and not x.is_float and y.number == 0
 
 
 class Emitter:
+    """Builds the nodes of one subgraph. The emitter of a loop's body or a branch has an `outer` one."""
+
     def __init__(self, env: SizeEnv, profile: Profile, outer: Emitter | None = None) -> None:
-        self.env, self.profile = env, profile
+        self.env = env
+        self.profile = profile
         self.nodes: list[Node] = []
         self.location: Location = outer.location if outer else Location()
         self.sizes: SizeValues = SizeValues(self, outer.sizes if outer else None)
+        # Constants belong to no subgraph, so all share them. Nodes are shared only within one.
         self._constants: dict[Hashable, list[Value]] = outer._constants if outer else {}
         self._seen: dict[Hashable, list[Value]] = {}
 
@@ -47,13 +62,15 @@ class Emitter:
         return Value(dtype, shape, span=spans.span_of_dtype(dtype))
 
     def constant(self, data: Any, dtype: np.dtype | None = None) -> Value:
+        """Return the constant that holds `data`, which is the same value each time that it is asked for."""
         array = np.asarray(data, dtype)
-        small = array.size <= _SMALL
-        place = array.tobytes() if small else (array.ctypes.data, array.strides)
-        key = (array.dtype, array.shape, place)
+        is_small = array.size <= _SMALL
+        # A large array is recognised by its address, because reading all of a weight would be slow.
+        identity = array.tobytes() if is_small else (array.ctypes.data, array.strides)
+        key = (array.dtype, array.shape, identity)
         if key not in self._constants:
-            span = spans.span_of_array(array) if small else spans.span_of_dtype(array.dtype)
-            value = Value(array.dtype, array.shape, None, array, True, True, span)
+            value = Value(array.dtype, array.shape, data=array, constant=True, known_at_allocation=True)
+            value.span = spans.span_of_array(array) if is_small else spans.span_of_dtype(array.dtype)
             value.is_prequantized = array.dtype in (INT8, UINT8) and array.ndim > 1 and array.size > 1
             self._constants[key] = [value]
         return self._constants[key][0]
@@ -64,7 +81,7 @@ class Emitter:
     def add(
         self, code: str, inputs: Sequence[Value], types: Sequence[tuple[np.dtype, Shape]], **options: Any
     ) -> list[Value]:
-        """The outputs of a node, which need not be new."""
+        """Return the outputs of a node. An equal node is reused, and one on constants is folded."""
         key = (code, tuple(inputs), tuple(types), *options.items())
         if found := self._seen.get(key) or self._constants.get(key):
             return found
@@ -86,7 +103,7 @@ class Emitter:
     def op(
         self, code: str, inputs: Sequence[Value], shape: Sequence[Size], dtype: Any = None, **options: Any
     ) -> Value:
-        """A node with one output, which by default has the dtype of the first input."""
+        """Return the one output of a node. By default it has the dtype of the first input."""
         dtype = inputs[0].dtype if dtype is None else np.dtype(dtype)
         if moved := rows.on_rows(self, code, inputs, tuple(shape), options):
             return moved
@@ -95,8 +112,9 @@ class Emitter:
     def add_new(
         self, code: str, inputs: Sequence[Value], types: Sequence[tuple[np.dtype, Shape]], **options: Any
     ) -> Node:
-        """A new node, neither shared nor folded."""
-        self._append(node := self._node(code, inputs, types, options))
+        """Append a node that is neither shared nor folded, and return it."""
+        node = self._node(code, inputs, types, options)
+        self._append(node)
         return node
 
     def _node(
@@ -119,8 +137,9 @@ class Emitter:
         return node.outputs
 
     def copy(self, x: Value) -> Value:
-        """The same elements in a tensor of their own, filled at each call."""
-        (copy,) = self.add_new("QUANTIZE" if x.grid else "CAST", [x], [(x.dtype, x.shape)]).outputs
+        """Return the elements of `x` in a tensor of their own, which is filled at each call."""
+        code = "QUANTIZE" if x.grid else "CAST"
+        (copy,) = self.add_new(code, [x], [(x.dtype, x.shape)]).outputs
         copy.grid = x.grid
         return copy
 
@@ -130,11 +149,18 @@ class Emitter:
             return
         bad = self.reduce("REDUCE_ANY", bad, range(bad.rank), keep=False)
         if bad.number is not False:
-            node = self.add_new("GATHER", [self.integers([0]), self.cast(bad, INT32)], [(INT32, ())], axis=0)
-            node.is_check, node.outputs[0].name = True, f"{CHECK_PREFIX}{message};"
+            table = self.integers([0])
+            index = self.cast(bad, INT32)  # 1 is out of range
+            node = self.add_new("GATHER", [table, index], [(INT32, ())], axis=0)
+            node.is_check = True
+            node.outputs[0].name = f"{CHECK_PREFIX}{message};"
 
     def finish(self, inputs: Sequence[Value], results: Sequence[Value]) -> Subgraph:
-        """LiteRT wants each output to be a tensor of its own, which a node of this subgraph fills."""
+        """Return the subgraph of the nodes so far.
+
+        LiteRT wants each output to be a tensor of its own that a node of this subgraph fills, so other
+        results are copied.
+        """
         unclaimed = {value for node in self.nodes for value in node.outputs if not value.known_at_allocation}
         outputs = []
         for value in results:
@@ -150,50 +176,66 @@ class Emitter:
         return self.op(code, [x], x.shape, **options)
 
     def binary(self, code: str, x: Any, y: Any) -> Value:
-        """The operands broadcast, and a number takes the dtype of the other."""
-        x = x if isinstance(x, Value) else self.constant(x, y.dtype)
-        y = y if isinstance(y, Value) else self.constant(y, x.dtype)
-        if code in ("ADD", "MUL") and x.constant:
+        """Return the op on operands that broadcast. A Python number takes the dtype of the other operand."""
+        if not isinstance(x, Value):
+            x = self.constant(x, y.dtype)
+        if not isinstance(y, Value):
+            y = self.constant(y, x.dtype)
+        if code in ("ADD", "MUL") and x.constant:  # fusion looks for the constant on the right
             x, y = y, x
-        neutral = 1 if code in ("MUL", "DIV") else 0 if code in ("ADD", "SUB") and not x.is_float else ...
-        if y.number == neutral and y.rank <= x.rank:
+        if _is_identity_operand(code, x, y):
             return x
         dtype = BOOL if code in COMPARISONS else x.dtype
         return broadcasts.elementwise(self, code, [x, y], broadcast_shape(x, y), dtype)
 
     def select(self, where: Value, x: Value, y: Value) -> Value:
         shape = broadcast_shape(where, x, y)
-        if where.number is not None and (chosen := x if where.number else y).shape == shape:
-            return chosen
+        if where.number is not None:
+            chosen = x if where.number else y
+            if chosen.shape == shape:
+                return chosen
         return broadcasts.elementwise(self, "SELECT_V2", [where, x, y], shape, x.dtype)
 
     def cast(self, x: Value, dtype: Any) -> Value:
-        if x.dtype != dtype and (before := x.made_by("CAST")) and _is_lossless(before.inputs[0], x.dtype):
-            x = before.inputs[0]
-        return x if x.dtype == dtype else self.op("CAST", [x], x.shape, dtype)
+        """Return `x` as `dtype`. An earlier cast that lost nothing is skipped."""
+        earlier = x.made_by("CAST")
+        if x.dtype != dtype and earlier and _is_lossless(earlier.inputs[0], x.dtype):
+            x = earlier.inputs[0]
+        if x.dtype == dtype:
+            return x
+        return self.op("CAST", [x], x.shape, dtype)
 
     def quantize(self, x: Value, grid: Grid) -> Value:
-        levels = self.op("QUANTIZE", [x], x.shape, grid.dtype, grid=grid)
-        levels.grid = grid
-        return levels
+        quantized = self.op("QUANTIZE", [x], x.shape, grid.dtype, grid=grid)
+        quantized.grid = grid
+        return quantized
 
     def bitcast(self, x: Value, dtype: Any) -> Value:
-        """A narrower dtype adds a last axis, and a wider one removes it."""
-        if (before := x.made_by("BITCAST")) and before.inputs[0].dtype == dtype:
-            return before.inputs[0]
-        old, new = x.dtype.itemsize, np.dtype(dtype).itemsize
-        shape = x.shape if old == new else x.shape[:-1] if old < new else (*x.shape, old // new)
-        return x if x.dtype == dtype else self.op("BITCAST", [x], shape, dtype)
+        """Return the bits of `x` as `dtype`. A narrower dtype adds a last axis, and a wider drops it."""
+        earlier = x.made_by("BITCAST")
+        if earlier and earlier.inputs[0].dtype == dtype:
+            return earlier.inputs[0]
+        if x.dtype == dtype:
+            return x
+        old_bytes = x.dtype.itemsize
+        new_bytes = np.dtype(dtype).itemsize
+        shape = x.shape
+        if new_bytes > old_bytes:
+            shape = shape[:-1]
+        elif new_bytes < old_bytes:
+            shape = (*shape, old_bytes // new_bytes)
+        return self.op("BITCAST", [x], shape, dtype)
 
     # Moving data
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        """Return `x` with another shape. A chain of reshapes becomes at most one."""
         shape = tuple(shape)
         while not self.env.same_shape(x.shape, shape):
             if before := x.made_by("RESHAPE"):
                 x = before.inputs[0]
             else:
-                return self._better_than_reshape(x, shape) or self._reshape(x, shape)
+                return self._absorb_reshape(x, shape) or self._reshape(x, shape)
         return x
 
     def _reshape(self, x: Value, shape: Shape) -> Value:
@@ -204,40 +246,55 @@ class Emitter:
         dynamic = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
         stated = list(shape)
         if dynamic and self.env.proves(lt(0, product(shape))):
-            stated[max(dynamic, key=lambda axis: len(str(shape[axis])))] = -1
+            most_complex = max(dynamic, key=lambda axis: len(str(shape[axis])))
+            stated[most_complex] = -1
         return self.op("RESHAPE", [x, self.sizes.vector(stated)], shape)
 
-    def _better_than_reshape(self, x: Value, shape: Shape) -> Value | None:
+    def _absorb_reshape(self, x: Value, shape: Shape) -> Value | None:
+        """Return the op that made `x`, redone so that it gives `shape` itself, or None if it cannot."""
         if (node := x.made_by(*REDUCERS)) and node.options["keepDims"]:
             axes = folding.contents(node.inputs[1]).tolist()
             if shape == tuple(size for axis, size in enumerate(x.shape) if axis not in axes):
                 return self.reduce(node.code, node.inputs[0], axes, keep=False)
-        return self._unflattened(x, shape[:-1]) if shape[-1:] == x.shape[-1:] != () else None
+        if shape and shape[-1:] == x.shape[-1:]:
+            return self._linear_without_flattening(x, shape[:-1])
+        return None
 
-    def _unflattened(self, x: Value, lead: Shape) -> Value | None:
-        """A linear layer that was given a matrix only to have its result reshaped, on the tensor itself."""
-        if x.constant or not (node := x.made_by("ADD", "FULLY_CONNECTED", "RESHAPE")):
+    def _linear_without_flattening(self, x: Value, leading: Shape) -> Value | None:
+        """Return `x` with the `leading` axes, if it is a linear layer on a tensor flattened from them.
+
+        FULLY_CONNECTED takes that tensor as it is, which saves the reshapes before and after it.
+        """
+        node = x.made_by("ADD", "FULLY_CONNECTED", "RESHAPE")
+        if x.constant or not node:
             return None
         source, *others = node.inputs
+        shape = (*leading, x.shape[-1])
         if node.code == "RESHAPE":
-            return source if source.shape == (*lead, x.shape[-1]) and 0 < len(lead) < 4 else None
+            return source if source.shape == shape and 0 < len(leading) < 4 else None
         is_bias = others[0].constant and others[0].rank <= 1 and source.shape == x.shape
         if node.code == "ADD" and not is_bias:
             return None
-        before = self._unflattened(source, lead)
-        return before and self.op(node.code, [before, *others], (*lead, x.shape[-1]), **node.options)
+        unflattened = self._linear_without_flattening(source, leading)
+        if unflattened is None:
+            return None
+        return self.op(node.code, [unflattened, *others], shape, **node.options)
 
     def transpose(self, x: Value, permutation: Sequence[int]) -> Value:
+        """Return `x` with its axes permuted. Two transposes in a row become one."""
         if before := x.made_by("TRANSPOSE"):
             earlier = folding.contents(before.inputs[1])
-            x, permutation = before.inputs[0], [int(earlier[axis]) for axis in permutation]
+            x = before.inputs[0]
+            permutation = [int(earlier[axis]) for axis in permutation]
         shape = [x.shape[axis] for axis in permutation]
         moved = [axis for axis in permutation if x.shape[axis] != 1]
-        if moved == sorted(moved):
+        if moved == sorted(moved):  # only axes of size 1 change places
             return self.reshape(x, shape)
-        most = self.profile.preferred_rank(x.shape) if is_static(*x.shape) else self.profile.transpose_rank
-        if x.rank > most and not x.constant:
-            return self.reshape(transposes.in_steps(self, x, moved, most), shape)
+        max_rank = self.profile.transpose_rank
+        if is_static(*x.shape):
+            max_rank = self.profile.preferred_rank(x.shape)
+        if x.rank > max_rank and not x.constant:
+            return self.reshape(transposes.in_steps(self, x, moved, max_rank), shape)
         staying = takewhile(lambda pair: pair[0] == pair[1], zip(moved, sorted(moved), strict=True))
         empty = [axis for axis, _ in staying if self.would_fail_on(x.shape[axis])]
         if empty and self.takes("PAD", x):
@@ -245,24 +302,29 @@ class Emitter:
         return self.op("TRANSPOSE", [x, self.integers(permutation)], shape)
 
     def takes(self, code: str, x: Value) -> bool:
+        """Return whether the target has a kernel for `code` that accepts the dtype and rank of `x`."""
         return code in self.profile.kernels and self.profile.kernels[code].takes(x)
 
     def would_fail_on(self, size: Size) -> bool:
-        """Whether an axis may be empty, on a consumer that some empty tensors bring down."""
+        """Return whether an axis of this size may be empty, on a target that such tensors can crash."""
         return self.profile.fails_on_empty and not is_static(size) and not self.env.proves(lt(0, size))
 
     def gathers_well(self, x: Value, axis: int) -> bool:
-        """GATHER copies whole rows, where BROADCAST_TO and STRIDED_SLICE copy single elements."""
+        """Return whether GATHER is the fastest way to copy `x` along `axis`.
+
+        It copies whole rows, where BROADCAST_TO and STRIDED_SLICE copy single elements.
+        """
         row = product(x.shape[axis + 1 :])
         has_long_rows = not isinstance(row, int) or row >= _SHORTEST_ROW
         return has_long_rows and self.profile.gathers_rows and self.takes("GATHER", x)
 
     def broadcast(self, x: Value, shape: Sequence[Size]) -> Value:
+        """Return `x` repeated along its axes of size 1, by the fastest op that is safe for `shape`."""
         if self.env.same_shape(x.shape, shape):
             return x
-        if not _without_units(x.shape) and self.takes("FILL", x):
+        if _has_one_element(x) and self.takes("FILL", x):
             return self.op("FILL", [self.sizes.vector(shape), self.reshape(x, ())], shape, x.dtype)
-        growth = [(axis, size) for axis, size in enumerate(shape) if x.shape[axis] == 1 != size]
+        growth = [(axis, size) for axis, size in enumerate(shape) if x.shape[axis] == 1 and size != 1]
         if any(map(self.would_fail_on, shape)) and self.takes("GATHER", x):
             for axis, size in growth:  # an old BROADCAST_TO writes past an empty result
                 x = self.gather(x, self.broadcast(self.integers([0]), [size]), axis)
@@ -270,7 +332,8 @@ class Emitter:
         if len(growth) == 1 and not x.constant:
             ((axis, size),) = growth
             if x.rank > self.profile.preferred_rank(x.shape):
-                before, _, after = (core := self.merge_around(x, axis)).shape
+                core = self.merge_around(x, axis)
+                before, _, after = core.shape
                 return self.reshape(self.broadcast(core, (before, size, after)), shape)
             repeats = [x] * size if isinstance(size, int) and size <= _MOST_COPIES else []
             if repeats and x.dtype == FLOAT32 and not copies.may_be_skipped(self, repeats, axis):
@@ -281,26 +344,36 @@ class Emitter:
             return x
         return self.op("BROADCAST_TO", [x, self.sizes.vector(shape)], shape)
 
-    def concatenate(self, parts: Sequence[Value], axis: int = 0, is_internal: bool = False) -> Value:
-        """`is_internal` says that only ops in the same XNNPACK partition will read the result."""
+    def concatenate(self, parts: Sequence[Value], axis: int = 0, *, is_internal: bool = False) -> Value:
+        """Return `parts` joined along `axis`.
+
+        `is_internal` says that only ops in the same XNNPACK partition will read the result.
+        """
         if len(parts) == 1:
             return parts[0]
-        before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
+        before = parts[0].shape[:axis]
+        after = parts[0].shape[axis + 1 :]
         shape = (*before, self.env.simplify(sum(part.shape[axis] for part in parts)), *after)
         if not is_internal and copies.may_be_skipped(self, parts, axis):
-            nothing = self.broadcast(self.constant(0, FLOAT32), (*before, 0, *after))
-            parts = [*parts, *[nothing] * (copies.MOST_DELEGATED_PARTS + 1 - len(parts))]
+            # Empty parts bring the count beyond what XNNPACK takes, so LiteRT's own kernel runs.
+            empty = self.broadcast(self.constant(0, FLOAT32), (*before, 0, *after))
+            missing = copies.MOST_DELEGATED_PARTS + 1 - len(parts)
+            parts = [*parts, *[empty] * missing]
         return self.op("CONCATENATION", parts, shape, axis=axis)
 
     def gather(self, x: Value, indices: Value, axis: int = 0) -> Value:
         shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
         if len(shape) <= self.profile.preferred_rank(shape):
             return self.op("GATHER", [x, indices], shape, axis=axis)
-        core, places = self.merge_around(x, axis), self.reshape(indices, [product(indices.shape)])
-        return self.reshape(self.gather(core, places, 1), shape)
+        core = self.merge_around(x, axis)
+        flat_indices = self.reshape(indices, [product(indices.shape)])
+        return self.reshape(self.gather(core, flat_indices, axis=1), shape)
 
     def depth_to_space(self, x: Value, block: int) -> Value:
-        """The GPU's shader takes only a batch of 1, so static images are stacked into one."""
+        """Return an NHWC image with its channels spread over blocks of pixels.
+
+        The GPU's shader takes only a batch of 1, so static images are stacked into one.
+        """
         batch, height, width, channels = x.shape
         shape = (batch, block * height, block * width, channels // block**2)
         if batch != 1 and is_static(*x.shape):
@@ -309,21 +382,26 @@ class Emitter:
         return self.op("DEPTH_TO_SPACE", [x], tuple(map(self.env.simplify, shape)), blockSize=block)
 
     def merge_around(self, x: Value, axis: int) -> Value:
-        """`x` with three axes: those before `axis` as one, `axis`, and those after it as one."""
+        """Return `x` with three axes: those before `axis` as one, `axis`, and those after it as one."""
         return self.reshape(x, [product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])])
 
     def pad(self, x: Value, widths: Sequence[tuple[Size, Size]], fill: Value | None = None) -> Value:
-        if not any(size != 0 for pair in widths for size in pair):
+        """Return `x` with `widths[axis]` elements before and after each axis. They are `fill`, or zeros."""
+        flat_widths = [size for pair in widths for size in pair]
+        if all(size == 0 for size in flat_widths):
             return x
         if x.dtype == BOOL and not x.constant:  # only the newest runtimes pad bools
-            return self.cast(self.pad(self.cast(x, INT32), widths, fill and self.cast(fill, INT32)), BOOL)
+            integers = self.cast(x, INT32)
+            if fill is not None:
+                fill = self.cast(fill, INT32)
+            return self.cast(self.pad(integers, widths, fill), BOOL)
         shape = [self.env.simplify(a + size + b) for size, (a, b) in zip(x.shape, widths, strict=True)]
-        table = self.reshape(self.sizes.vector([size for pair in widths for size in pair]), (x.rank, 2))
-        if fill is None or (fill.number == 0 and math.copysign(1, fill.number) > 0):
+        table = self.reshape(self.sizes.vector(flat_widths), (x.rank, 2))
+        if fill is None or (fill.number == 0 and math.copysign(1, fill.number) > 0):  # PAD cannot give -0.0
             return self.op("PAD", [x, table], shape)
         return self.op("PADV2", [x, table, fill], shape)
 
-    def reduce(self, code: str, x: Value, axes: Sequence[int], keep: bool = True) -> Value:
+    def reduce(self, code: str, x: Value, axes: Sequence[int], *, keep: bool = True) -> Value:
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes]
         if all(x.shape[axis] == 1 for axis in axes):
             return self.reshape(x, shape)
@@ -331,6 +409,7 @@ class Emitter:
 
 
 def _is_lossless(x: Value, dtype: np.dtype) -> bool:
+    """Return whether `dtype` holds every element of `x` exactly."""
     if x.dtype.kind in "biu":
         return dtype.kind in "iu" and spans.within(x, dtype)
     return dtype == FLOAT32 and x.dtype.itemsize == 2

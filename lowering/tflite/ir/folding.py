@@ -17,8 +17,11 @@ def _reducer(reduce: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _strided_slice(x: np.ndarray, *limits: np.ndarray, endMask: int = 0) -> np.ndarray:
-    steps = enumerate(zip(*limits, strict=True))
-    return x[tuple(slice(a, None if endMask >> axis & 1 else b, step) for axis, (a, b, step) in steps)]
+    slices = []
+    for axis, (start, stop, step) in enumerate(zip(*limits, strict=True)):
+        reaches_end = endMask & (1 << axis)
+        slices.append(slice(start, None if reaches_end else stop, step))
+    return x[tuple(slices)]
 
 
 def _gather(x: np.ndarray, indices: np.ndarray, axis: int, batchDims: int = 0) -> np.ndarray:
@@ -98,6 +101,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 
 
 def can_fold(node: Node) -> bool:
+    """Return whether numpy can compute `node`, and its result would not make the file much larger."""
     if node.code not in _NUMPY or not all(value.constant for value in node.inputs):
         return False
     (result,) = node.outputs
@@ -108,7 +112,7 @@ def can_fold(node: Node) -> bool:
 
 
 def contents(constant: Value) -> np.ndarray:
-    """The array of a constant. It may be a view of a weight, so never write to it."""
+    """Return the array of a constant. It may be a view of a weight, so never write to it."""
     known: dict[Value, np.ndarray] = {}
     pending = [constant]
     while pending:  # not recursive, since an unrolled loop makes a long chain
@@ -126,8 +130,10 @@ def contents(constant: Value) -> np.ndarray:
 
 
 def run(node: Node, arrays: list[np.ndarray], dtype: np.dtype | None = None) -> np.ndarray:
+    """Return the result of `node` on `arrays`, in its own dtype unless `dtype` gives another."""
     (output,) = node.outputs
     with np.errstate(all="ignore"):
         result = np.asarray(_NUMPY[node.code](*arrays, **node.options))
-        result = result.view(output.dtype) if node.code == "BITCAST" else result
+        if node.code == "BITCAST":
+            result = result.view(output.dtype)
         return result.astype(dtype or output.dtype, copy=False).reshape(output.shape)

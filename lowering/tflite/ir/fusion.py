@@ -18,6 +18,7 @@ _MOVES = frozenset({"DEPTH_TO_SPACE", "RESHAPE", "STRIDED_SLICE", "TRANSPOSE"})
 
 
 def fuse(e: Emitter, main: Subgraph) -> None:
+    """Fuse the nodes of `main` and of its control flow, in place."""
     subgraphs = list(main.walk())
     readers = Counter(value for subgraph in subgraphs for node in subgraph.nodes for value in node.inputs)
     readers.update(value for subgraph in subgraphs for value in subgraph.inputs + subgraph.outputs)
@@ -28,34 +29,45 @@ def fuse(e: Emitter, main: Subgraph) -> None:
 
 
 def _share_tied_weight(e: Emitter, node: Node, readers: Counter[Value]) -> None:
-    """A linear layer on the transpose of a matrix that is stored anyway reads that matrix instead."""
-    if node.code == "FULLY_CONNECTED" and (turned := node.inputs[1].made_by("TRANSPOSE")):
-        x, matrix = node.inputs[0], turned.inputs[0]
+    """Make a linear layer on the transpose of a stored matrix read that matrix, to store it only once."""
+    if node.code == "FULLY_CONNECTED" and (transpose := node.inputs[1].made_by("TRANSPOSE")):
+        x = node.inputs[0]
+        matrix = transpose.inputs[0]
         if readers[matrix] and e.env.proves(lt(0, product(x.shape))):
-            node.code, node.inputs, node.options = "BATCH_MATMUL", [x, matrix], {"adjY": False}
+            node.code = "BATCH_MATMUL"
+            node.inputs = [x, matrix]
+            node.options = {"adjY": False}
             readers[matrix] += 1
 
 
 def _absorb(e: Emitter, node: Node, readers: Counter[Value]) -> bool:
-    """Make an earlier node do the work of `node`, if one can."""
+    """Make an earlier node do the work of `node`. Return whether one could, so that `node` can go."""
     if node.code not in (*ACTIVATIONS, "ADD", "SUB", "MUL", "DIV"):
         return False
-    x, result = node.inputs[0], node.outputs[0]
-    if x.dtype != FLOAT32 or x.shape != result.shape or not (chain := _chain(x, readers)):
+    x = node.inputs[0]
+    result = node.outputs[0]
+    chain = _producers(x, readers)
+    if x.dtype != FLOAT32 or x.shape != result.shape or not chain:
         return False
-    *moves, maker = chain
-    if ACTIVATION in maker.options:
+    *moves, producer = chain
+    if ACTIVATION in producer.options:
         return False
-    if node.code in ACTIVATIONS and maker.code in _TAKES_ACTIVATION:
-        maker.options[ACTIVATION] = ACTIVATIONS[node.code]
-    elif node.code in ACTIVATIONS or not _absorb_affine(e, node, moves, maker, readers):
+    if node.code in ACTIVATIONS:
+        if producer.code not in _TAKES_ACTIVATION:
+            return False
+        producer.options[ACTIVATION] = ACTIVATIONS[node.code]
+    elif not _absorb_affine(e, node, moves, producer, readers):
         return False
-    chain[0].outputs, result.node = [result], chain[0]
+    chain[0].outputs = [result]
+    result.node = chain[0]
     return True
 
 
-def _chain(x: Value, readers: Counter[Value]) -> list[Node]:
-    """The nodes that only move `x`, latest first, then the one that computes it. Nothing else reads them."""
+def _producers(x: Value, readers: Counter[Value]) -> list[Node]:
+    """Return the nodes that only move `x`, latest first, and then the one that computes it.
+
+    The list is empty if anything else reads one of their results.
+    """
     chain = []
     while x.node is not None and not x.constant and readers[x] == 1:
         chain.append(x.node)
@@ -65,12 +77,22 @@ def _chain(x: Value, readers: Counter[Value]) -> list[Node]:
     return []
 
 
-def _absorb_affine(e: Emitter, node: Node, moves: list[Node], maker: Node, readers: Counter[Value]) -> bool:
+def _absorb_affine(
+    e: Emitter, node: Node, moves: list[Node], producer: Node, readers: Counter[Value]
+) -> bool:
+    """Fold the constant that `node` adds or scales by into the bias and weight of `producer`.
+
+    Return whether that was possible.
+    """
     term = node.inputs[1]
-    if maker.code not in _WEIGHTED or not term.constant or not all(x.constant for x in maker.inputs[1:]):
+    if (
+        producer.code not in _WEIGHTED
+        or not term.constant
+        or not all(x.constant for x in producer.inputs[1:])
+    ):
         return False
-    weight, *bias = maker.inputs[1:]
-    channels = maker.outputs[0].shape[-1]
+    weight, *bias = producer.inputs[1:]
+    channels = producer.outputs[0].shape[-1]
     numbers = _per_channel(term, moves)
     if numbers is None or not np.isfinite(numbers).all():
         return False
@@ -81,15 +103,16 @@ def _absorb_affine(e: Emitter, node: Node, moves: list[Node], maker: Node, reade
     elif readers[weight] > 1 or (node.code == "DIV" and not numbers.all()):
         return False  # a scaled copy of a shared weight would be stored as well
     else:
-        along = [-1] if maker.code == "DEPTHWISE_CONV_2D" else [-1] + [1] * (weight.rank - 1)
+        # The output channels are the last axis of a depthwise kernel, and the first of the others.
+        along = [-1] if producer.code == "DEPTHWISE_CONV_2D" else [-1] + [1] * (weight.rank - 1)
         weight = e.binary(node.code, weight, e.constant(numbers.reshape(along)))
         bias = [e.binary(node.code, old, e.constant(numbers)) for old in bias]
-    maker.inputs[1:] = [weight, *bias]
+    producer.inputs[1:] = [weight, *bias]
     return True
 
 
 def _per_channel(term: Value, moves: list[Node]) -> np.ndarray | None:
-    """The numbers of `term`, if repeating them gives one for each channel ahead of `moves`."""
+    """Return the numbers of `term`, or None unless repeating them gives one per channel before `moves`."""
     if any(size != 1 for size in term.shape[:-1]):
         return None
     numbers = folding.contents(term).reshape(-1)
@@ -97,7 +120,9 @@ def _per_channel(term: Value, moves: list[Node]) -> np.ndarray | None:
 
 
 def _keeps_channels(move: Node) -> bool:
-    before, after = move.inputs[0].shape, move.outputs[0].shape
+    """Return whether an element's channel before `move` decides its channel afterwards."""
+    before = move.inputs[0].shape
+    after = move.outputs[0].shape
     if move.code == "TRANSPOSE":
         return folding.contents(move.inputs[1])[-1] == len(before) - 1
     if move.code == "STRIDED_SLICE":

@@ -16,6 +16,8 @@ _MOVABLE = f"{_COMPUTE_DTYPES} float64"
 
 @dataclass(frozen=True)
 class Kernel:
+    """The dtypes and ranks that one builtin op accepts."""
+
     dtypes: str
     options: str = ""  # its options table, less the word "Options"
     max_rank: int = 8
@@ -93,14 +95,18 @@ KERNELS: dict[str, Kernel] = {
 }
 
 # LiteRT runs these while it allocates, if it knows their inputs by then.
-_EARLY = frozenset({"CONCATENATION", "GATHER", "MUL", "RANGE", "RESHAPE", "STRIDED_SLICE"})
+_RUN_AT_ALLOCATION = frozenset({"CONCATENATION", "GATHER", "MUL", "RANGE", "RESHAPE", "STRIDED_SLICE"})
 
 
 def check_kernel(node: Node, kernel: Kernel | None) -> None:
     """Refuse a node that would convert but not run."""
     if kernel is None:
         raise Unsupported(f"the target has no {node.code} kernel")
-    typed = [*node.inputs[kernel.typed_input :][:1], *node.outputs[: node.code == "CAST"]]
+    typed = []
+    if kernel.typed_input < len(node.inputs):
+        typed.append(node.inputs[kernel.typed_input])
+    if node.code == "CAST":
+        typed.append(node.outputs[0])
     for dtype in (value.dtype for value in typed):
         if dtype.name not in kernel.dtypes.split():
             is_wide = dtype in (INT64, FLOAT64)
@@ -115,16 +121,25 @@ def check_kernel(node: Node, kernel: Kernel | None) -> None:
 
 
 def runs_at_allocation(code: str, inputs: Sequence[Value]) -> bool:
-    return code == "SHAPE" or (code in _EARLY and all(value.known_at_allocation for value in inputs))
+    """Return whether LiteRT computes this node while it allocates tensors, before the call."""
+    return code == "SHAPE" or (
+        code in _RUN_AT_ALLOCATION and all(value.known_at_allocation for value in inputs)
+    )
 
 
 def first_late_node(subgraph: Subgraph) -> Node | None:
-    """The first node whose shape LiteRT learns only while running. It sizes nothing after that one."""
+    """Return the first node whose shape LiteRT learns only while running, if there is one.
+
+    LiteRT allocates nothing beyond that node ahead of the call.
+    """
     for inner in subgraph.walk():
         for node in inner.nodes:
             shape_inputs = KERNELS[node.code].shape_inputs
-            needs_constant = node.code == "NON_MAX_SUPPRESSION_V4"
             given = [value for index, value in enumerate(node.inputs) if index in shape_inputs]
-            if not all(value.constant if needs_constant else value.known_at_allocation for value in given):
+            if node.code == "NON_MAX_SUPPRESSION_V4":
+                is_known = all(value.constant for value in given)
+            else:
+                is_known = all(value.known_at_allocation for value in given)
+            if not is_known:
                 return node
     return None

@@ -28,37 +28,47 @@ if TYPE_CHECKING:
     from lowering.tflite.ir.emitter import Emitter
 
 _Count: TypeAlias = int | Value  # never negative
-_Difference: TypeAlias = tuple[_Count, _Count]
+_Difference: TypeAlias = tuple[_Count, _Count]  # the first minus the second, since a length has no sign
 _CODES = {"add": "ADD", "multiply": "MUL", "maximum": "MAXIMUM", "minimum": "MINIMUM", "EQ": "EQUAL"}
-_MOST_INT32 = 2**31 - 1
+_MAX_INT32 = 2**31 - 1
 _LONG_RANGE = 1 << 16  # elements
 _TOO_LONG_TO_MEASURE = 1 << 28
 
 
 def _at_most(a: Size, b: Size) -> Size:
-    reachable = [n for n in (a, b) if not (isinstance(n, int) and n >= _MOST_INT32)]
+    """Return `min(a, b)`, without a limit that no int32 exceeds."""
+    reachable = [n for n in (a, b) if not (isinstance(n, int) and n >= _MAX_INT32)]
     return reachable[0] if len(reachable) == 1 else minimum(a, b)
 
 
 def _at_least(a: Size, b: Size) -> Size:
-    reachable = [n for n in (a, b) if not (isinstance(n, int) and n <= -_MOST_INT32)]
+    """Return `max(a, b)`, without a limit that no int32 falls below."""
+    reachable = [n for n in (a, b) if not (isinstance(n, int) and n <= -_MAX_INT32)]
     return reachable[0] if len(reachable) == 1 else maximum(a, b)
 
 
-def _largest_number(size: Size) -> int:
+def _largest_literal(size: Size) -> int:
     return max((abs(int(n)) for n in sympy.sympify(size).atoms(sympy.Integer)), default=0)
 
 
 def _without_int32_clamps(size: Size) -> Size:
-    """A 64-bit index is clamped to the ends of int32, and every size here lies between those anyway."""
-    if _largest_number(size) < _MOST_INT32:
+    """Return `size` without its clamps to the ends of int32.
+
+    A 64-bit index gets them, and every size here lies between those ends anyway.
+    """
+    if _largest_literal(size) < _MAX_INT32:
         return size
     return fold(size, lambda leaf: leaf, {**SYMBOLIC, Min: _at_most, Max: _at_least})
 
 
-class _AtEachCall(SizeArithmetic[Value]):
+class _ComputedSizes(SizeArithmetic[Value]):
+    """Emits sizes by ordinary arithmetic, whose results LiteRT has only during a call."""
+
     def __init__(self, values: SizeValues, dtype: np.dtype) -> None:
-        self.e, self.sizes, self._dim, self._dtype = values.e, values.e.env, values.dim, dtype
+        self.e = values.e
+        self.sizes = values.e.env
+        self._dim = values.dim
+        self._dtype = dtype
 
     def leaf(self, size: Size) -> Value:
         if isinstance(size, int):
@@ -71,33 +81,39 @@ class _AtEachCall(SizeArithmetic[Value]):
     compare = arithmetic  # type: ignore[assignment]
 
     def floor_divide(self, top: Size, bottom: Size) -> Value:
-        """LiteRT has a kernel that rounds down."""
-        e, x, y = self.e, self.size(top), self.size(bottom)
+        """Return `top // bottom` by LiteRT's own kernel, which rounds down."""
+        x = self.size(top)
+        y = self.size(bottom)
         if y.span[0] <= 0:  # only empty tensors divide by zero, and they get zero
-            zero = self.compare("EQ", y, self.leaf(0))
-            x, y = e.select(zero, y, x), e.select(zero, self.leaf(1), y)
-        return floor_divide(e, x, y)
+            is_zero = self.compare("EQ", y, self.leaf(0))
+            x = self.e.select(is_zero, y, x)
+            y = self.e.select(is_zero, self.leaf(1), y)
+        return floor_divide(self.e, x, y)
 
 
 class SizeValues:
+    """The tensors that hold the symbolic sizes of one subgraph."""
+
     def __init__(self, emitter: Emitter, outer: SizeValues | None) -> None:
-        self.e, self.outer = emitter, outer
+        self.e = emitter
+        self.outer = outer
         self._dims: dict[str, Value] = {}
         self._scalars: dict[Size, Value] = {}
         self._differences: dict[Size, _Difference] = {}
 
     def read_dims(self, inputs: Sequence[Value]) -> dict[str, Value]:
-        """Take each Dim from the first input axis that gives it."""
+        """Read each Dim from the first input axis that gives it, and return their scalars by name."""
         for name, source in find_sources([x.shape for x in inputs]).items():
-            size = self._axis(inputs[source.input], source.axis)
-            self._dims[name] = self._steps(source.offset, size, source.scale)
+            size = self._axis_size(inputs[source.input], source.axis)
+            self._dims[name] = self._range_length(source.offset, size, source.scale)
         return dict(self._dims)
 
     def bind(self, name: str, value: Value) -> None:
+        """Make the scalar `value` the value of the Dim `name`."""
         self._dims[name] = self.e.cast(value, INT32) if spans.within(value) else value
 
     def named(self, value: Value, dim: DimRange) -> Size:
-        """A new symbol for the int32 scalar `value`."""
+        """Declare `dim`, with the int32 scalar `value` as its value, and return its symbol."""
         self.bind(dim.name, value)
         return self.e.env.declare(dim)
 
@@ -105,7 +121,7 @@ class SizeValues:
         return self.e.op("SHAPE", [x], (x.rank,), INT32, outType=2)
 
     def vector(self, sizes: Sequence[Size]) -> Value:
-        """An int32 vector. The sizes that are symbolic are never negative."""
+        """Return `sizes` as an int32 vector. Those that are symbolic must not be negative."""
         parts = []
         for fixed, run in itertools.groupby(sizes, is_static):
             if fixed:
@@ -115,64 +131,69 @@ class SizeValues:
         return self.e.concatenate(parts)
 
     def scalar(self, size: Size) -> Value:
-        """An int32 scalar for a size that is never negative, known at allocation if the inputs decide it."""
-        size = size if self._is_long(size) else _without_int32_clamps(size)
+        """Return an int32 scalar for a size that is never negative.
+
+        It is known at allocation if the shapes of the inputs decide it.
+        """
+        if not self._needs_int64(size):
+            size = _without_int32_clamps(size)
         if size not in self._scalars:
             if self.is_measurable(size):
-                more, less = self._difference(size)
-                self._scalars[size] = self._steps(less, more, 1)
+                plus, minus = self._difference(size)
+                self._scalars[size] = self._range_length(minus, plus, 1)
             else:
                 self._scalars[size] = self.computed(size, INT32)
         return self._scalars[size]
 
     def computed(self, size: Size, dtype: np.dtype) -> Value:
-        """A scalar for any size, by ordinary arithmetic that runs at each call."""
-        is_long = self._is_long(size)
-        if dtype == INT32 and not is_long:
+        """Return a scalar for any size, by ordinary arithmetic that runs at each call."""
+        needs_int64 = self._needs_int64(size)
+        if dtype == INT32 and not needs_int64:
             size = _without_int32_clamps(size)
-        room = INT64 if is_long or _largest_number(size) > _MOST_INT32 else dtype
-        return self.e.cast(_AtEachCall(self, room).size(size), dtype)
+        working_dtype = INT64 if needs_int64 or _largest_literal(size) > _MAX_INT32 else dtype
+        return self.e.cast(_ComputedSizes(self, working_dtype).size(size), dtype)
 
     def iota(self, size: Size) -> Value:
-        """0, 1... up to `size`."""
+        """Return the int32 vector 0, 1, ..., `size` - 1."""
         return self.e.op("RANGE", [self.e.integers(0), self.scalar(size), self.e.integers(1)], (size,))
 
     def dim(self, name: str) -> Value:
+        """Return the scalar of a Dim, which may come from an outer subgraph."""
         if name not in self._dims:
             assert self.outer is not None
             dim = self.outer.dim(name)
             self._dims[name] = self._measured_outside(symbol(name)) if dim.known_at_allocation else dim
         return self._dims[name]
 
-    def _is_long(self, size: Size) -> bool:
-        """Whether it reads a number from `item()` that may need more than 32 bits."""
-        return any(map(self._is_long_dim, names_in(size)))
+    def _needs_int64(self, size: Size) -> bool:
+        """Return whether `size` reads a number from `item()` that may need more than 32 bits."""
+        return any(map(self._is_int64_dim, names_in(size)))
 
-    def _is_long_dim(self, name: str) -> bool:
+    def _is_int64_dim(self, name: str) -> bool:
         if name in self._dims:
             return self._dims[name].dtype == INT64
-        return bool(self.outer and self.outer._is_long_dim(name))
+        return bool(self.outer and self.outer._is_int64_dim(name))
 
-    def _is_early(self, name: str) -> bool:
+    def _is_known_at_allocation(self, name: str) -> bool:
         if not self.e.env.dims[name].value_dependent:
             return True
-        return (
-            self._dims[name].known_at_allocation
-            if name in self._dims
-            else bool(self.outer and self.outer._is_early(name))
-        )
+        if name in self._dims:
+            return self._dims[name].known_at_allocation
+        return self.outer is not None and self.outer._is_known_at_allocation(name)
 
     def is_measurable(self, size: Size) -> bool:
+        """Return whether `size` can be made from lengths of ranges, and so be known at allocation."""
         size = _without_int32_clamps(size)
         if isinstance(size, int):
             return True
-        if _largest_number(size) >= _TOO_LONG_TO_MEASURE or self._is_long(size):
+        if _largest_literal(size) >= _TOO_LONG_TO_MEASURE or self._needs_int64(size):
             return False
-        env = self.e.env
+        if not all(map(self._is_known_at_allocation, names_in(size))):
+            return False
         divisors = [quotient.args[1] for quotient in size.atoms(FloorDiv)]
-        return all(map(self._is_early, names_in(size))) and all(env.proves(le(0, n)) for n in divisors)
+        return all(self.e.env.proves(le(0, divisor)) for divisor in divisors)
 
-    def _axis(self, x: Value, axis: int) -> Value:
+    def _axis_size(self, x: Value, axis: int) -> Value:
         return self.e.gather(self.shape_of(x), self.e.integers(axis))
 
     def _as_vector(self, scalar: Value) -> Value:
@@ -187,32 +208,38 @@ class SizeValues:
         limits = [self._tensor(count) for count in (start, limit, step)]
         return self.e.op("RANGE", limits, (UNNAMED,))
 
-    def _steps(self, start: _Count, limit: _Count, step: _Count) -> Value:
-        """(limit - start) / step, rounded up. `start` may be negative, but not above `limit`."""
+    def _range_length(self, start: _Count, limit: _Count, step: _Count) -> Value:
+        """Return (limit - start) / step, rounded up. `start` may be negative, but not above `limit`."""
         if start == 0 and step == 1:
             return self._tensor(limit)
-        return self._axis(self._range(start, limit, step), 0)
+        return self._axis_size(self._range(start, limit, step), 0)
 
     def _times(self, a: _Count, b: _Count) -> _Count:
         if isinstance(a, int) and isinstance(b, int):
             return a * b
-        return 0 if 0 in (a, b) else self.e.binary("MUL", self._tensor(a), self._tensor(b))
+        if 0 in (a, b):
+            return 0
+        return self.e.binary("MUL", self._tensor(a), self._tensor(b))
 
     def _plus(self, a: _Count, b: _Count) -> _Count:
-        if isinstance(b, int):
+        """Return `a + b`, as the length of the range from `-a` to `b`."""
+        if isinstance(a, int) and isinstance(b, int):
+            return a + b
+        if isinstance(b, int):  # negating a number takes no op
             a, b = b, a
-        return a + b if isinstance(a, int) and isinstance(b, int) else self._steps(self._times(a, -1), b, 1)
+        return self._range_length(self._times(a, -1), b, 1)
 
-    def _least(self, a: _Count, b: _Count) -> _Count:
+    def _minimum(self, a: _Count, b: _Count) -> _Count:
+        """Return `min(a, b)`, as the length of the first `b` elements of a range of `a`."""
         if 0 in (a, b):
             return 0
         if isinstance(a, int) and a > _LONG_RANGE:  # only `a` takes memory
             a, b = b, a
         limits = [self.e.integers([0]), self._as_vector(self._tensor(b)), self.e.integers([1])]
-        return self._axis(self.e.op("STRIDED_SLICE", [self._range(0, a, 1), *limits], (UNNAMED,)), 0)
+        return self._axis_size(self.e.op("STRIDED_SLICE", [self._range(0, a, 1), *limits], (UNNAMED,)), 0)
 
     def _difference(self, size: Size) -> _Difference:
-        """`size` as one count less another, which needs no proof about the sign of any part."""
+        """Return `size` as one count minus another, which needs no proof about the sign of any part."""
         if isinstance(size, int) or size.is_Integer:
             return max(int(size), 0), max(-int(size), 0)
         if size.is_Symbol:
@@ -222,27 +249,37 @@ class SizeValues:
         return self._differences[size]
 
     def _from_outside(self, size: sympy.Expr) -> _Difference | None:
-        """A quotient or an extreme takes many ops, so the subgraphs share the outer graph's."""
+        """Return `size` as the outer subgraph measures it, or None if it is better done here.
+
+        A quotient, a minimum or a maximum takes many ops, so the subgraphs share the outer one's.
+        """
         if self.outer is None or not size.is_Function or not self.outer.is_measurable(size):
             return None
         if self.e.env.proves(le(0, size)):
             return self._measured_outside(size), 0
-        return (0, self._measured_outside(-size)) if self.e.env.proves(le(size, 0)) else None
+        if self.e.env.proves(le(size, 0)):
+            return 0, self._measured_outside(-size)
+        return None
 
     def _measured_outside(self, size: Size) -> Value:
-        """A subgraph knows the shapes of its inputs early, but not their contents."""
+        """Return `size` as the length of a vector that the outer subgraph passes in.
+
+        At allocation a subgraph knows the shapes of its inputs, but not their contents.
+        """
         assert self.outer is not None
         self.outer.e.location = self.e.location
-        return self._axis(self.outer.iota(size), 0)
+        return self._axis_size(self.outer.iota(size), 0)
 
     def _from_parts(self, size: sympy.Expr) -> _Difference:
         if size.is_Add:
-            more, less = zip(*map(self._difference, size.args), strict=True)
-            return functools.reduce(self._plus, more), functools.reduce(self._plus, less)
+            plus, minus = zip(*map(self._difference, size.args), strict=True)
+            return functools.reduce(self._plus, plus), functools.reduce(self._plus, minus)
         if size.is_Mul or size.is_Pow:
             factors = [size.base] * int(size.exp) if size.is_Pow else size.args
             return functools.reduce(self._product, map(self._factor, factors))
-        return self._quotient(*size.args) if isinstance(size, FloorDiv) else self._extreme(size)
+        if isinstance(size, FloorDiv):
+            return self._quotient(*size.args)
+        return self._extreme(size)
 
     def _factor(self, size: Size) -> _Difference:
         if names_in(size) and self.e.env.proves(le(0, size)):
@@ -250,19 +287,28 @@ class SizeValues:
         return self._difference(size)
 
     def _product(self, x: _Difference, y: _Difference) -> _Difference:
-        more = self._plus(self._times(x[0], y[0]), self._times(x[1], y[1]))
-        return more, self._plus(self._times(x[0], y[1]), self._times(x[1], y[0]))
+        """Multiply out `(a - b) * (c - d)`."""
+        a, b = x
+        c, d = y
+        plus = self._plus(self._times(a, c), self._times(b, d))
+        minus = self._plus(self._times(a, d), self._times(b, c))
+        return plus, minus
 
     def _quotient(self, top: Size, bottom: Size) -> _Difference:
-        more, less = self._difference(top)
+        plus, minus = self._difference(top)
         bottom = self.e.env.simplify(maximum(bottom, 1))
-        if less != 0:  # (more - less) // n == (more + less * (n - 1)) // n - less
-            more = self._plus(more, self._times(less, self.scalar(bottom - 1)))
-        return self._steps(-1, more, self.scalar(bottom)), self._plus(less, 1)
+        if minus != 0:  # (plus - minus) // n == (plus + minus * (n - 1)) // n - minus
+            plus = self._plus(plus, self._times(minus, self.scalar(bottom - 1)))
+        # The range from -1 has one element more than the quotient, so 1 more is subtracted.
+        return self._range_length(-1, plus, self.scalar(bottom)), self._plus(minus, 1)
 
     def _extreme(self, size: sympy.Expr) -> _Difference:
-        (a, a_less), (b, b_less) = map(self._difference, size.args)
-        a, b, less = self._plus(a, b_less), self._plus(b, a_less), self._plus(a_less, b_less)
+        """Return a minimum or a maximum. The same amount is added to both sides, to make them counts."""
+        (a, a_minus), (b, b_minus) = map(self._difference, size.args)
+        a = self._plus(a, b_minus)
+        b = self._plus(b, a_minus)
+        added = self._plus(a_minus, b_minus)
         if isinstance(size, Min):
-            return self._least(a, b), less
-        return self._plus(a, b), self._plus(self._least(a, b), less)
+            return self._minimum(a, b), added
+        # max(a, b) == a + b - min(a, b)
+        return self._plus(a, b), self._plus(self._minimum(a, b), added)

@@ -34,21 +34,27 @@ def span_of_array(array: np.ndarray) -> Span:
 
 
 def within(value: Value, dtype: np.dtype = INT32) -> bool:
-    """Whether the integer type `dtype` can hold every element."""
+    """Return whether the integer type `dtype` can hold every element of `value`."""
     low, high = span_of_dtype(dtype)
     return low <= value.span[0] and value.span[1] <= high
 
 
 def span_of_result(node: Node, dtype: np.dtype) -> Span:
-    low, high = _unwrapped(node, dtype)
-    least, most = span_of_dtype(dtype)
+    """Return bounds on the elements that `node` gives, allowing for rounding and overflow in `dtype`."""
+    low, high = _exact_span(node, dtype)
     if dtype.kind == "f":
         # Rounding can move a bound, but not across zero unless the bound is tiny.
-        return (low / 2 if 1e-30 < low < math.inf else 0 if low >= 0 else -math.inf), math.inf
-    return (low, high) if least <= low <= high <= most else (least, most)
+        if 1e-30 < low < math.inf:
+            return low / 2, math.inf
+        return (0, math.inf) if low >= 0 else _ANYTHING
+    least, most = span_of_dtype(dtype)
+    if least <= low <= high <= most:
+        return low, high
+    return least, most  # it may wrap around
 
 
-def _unwrapped(node: Node, dtype: np.dtype) -> Span:
+def _exact_span(node: Node, dtype: np.dtype) -> Span:
+    """Return bounds on what `node` would give if nothing were rounded and nothing overflowed."""
     spans = [value.span for value in node.inputs]
     if node.code in _FIXED and (dtype.kind == "f" or node.code == "SHAPE"):
         return _FIXED[node.code]
