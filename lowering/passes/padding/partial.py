@@ -65,9 +65,9 @@ class _PartialPadder(Padder):
         x = operands[0]
         if op.kind == "hlo_export.nms":
             count = x.shape[0]
-            is_candidate = self.fit_axis(self.masked(op.operands[1], [0], value=False), 0, count)
-            classes = self.fit_axis(operands[2], 0, count) if len(operands) > 2 else None
-            return [suppression.nms(b, x, is_candidate, classes, op.attributes["threshold"])]
+            eligible = self.fit_axis(self.masked(op.operands[1], [0], value=False), 0, count)
+            groups = self.fit_axis(operands[2], 0, count) if len(operands) > 2 else None
+            return [suppression.nms(b, x, eligible, groups, op.attributes["threshold"])]
         if op.kind == "hlo_export.top_k":  # padding that ties with true elements stays behind them
             x = self.masked(op.operands[0], [x.rank - 1], dtypes.lowest(x.element))
             count = self.padded_shape(op.results[0])[-1]

@@ -21,6 +21,7 @@ def invert(c: Legalizer, op: Op, x: View) -> View:
 
 
 def _xor(e: Emitter, x: Value, y: Value) -> Value:
+    """Return `x ^ y`. An int64 that does not fit into one 32-bit word is taken as two."""
     if x.dtype == INT32:
         return e.binary("BITWISE_XOR", x, y)
     for word in (INT32, UINT32):
@@ -37,7 +38,7 @@ def xor(c: Legalizer, op: Op, x: View, y: View) -> View:
 
 
 def _and(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    """x + y - (x ^ y) is twice x & y. Halving first keeps the top bit."""
+    """Return `x & y`, which is half of `x + y - (x ^ y)`. Halving first keeps the top bit."""
     x_half, y_half = (floor_divide(b, each, b.constant(2, each.element)) for each in (x, y))
     return x_half + y_half - (x_half ^ y_half) + (x - 2 * x_half) * (y - 2 * y_half)
 
@@ -48,12 +49,13 @@ def junction(c: Legalizer, op: Op, x: View, y: View) -> View:
         return c.expand(_and if op.name == "and" else lambda b, x, y: x + y - _and(b, x, y), x, y)
     for known, other in ((x, y), (y, x)):
         if known.value.number is not None:
-            return other if known.value.number == (op.name == "and") else known
+            identity = op.name == "and"
+            return other if known.value.number == identity else known
     return binary(c, f"LOGICAL_{op.name.upper()}", x, y)
 
 
 def _power_of_two(b: Builder, exponent: Tensor) -> Tensor:
-    """Wraps around, and is 0 for an exponent outside the width."""
+    """Return `1 << exponent`, which wraps around, and is 0 for an exponent outside the width."""
     width = 8 * exponent.element.itemsize
     table = b.constant([1 << n for n in range(width - 1)] + [-(1 << width - 1), 0], exponent.element)
     place = b.select(exponent < 0, width, b.minimum(exponent, width))
@@ -68,7 +70,8 @@ def shift_left(c: Legalizer, op: Op, x: View, y: View) -> View:
 @handles("shift_right_arithmetic", "shift_right_logical")
 def shift_right(c: Legalizer, op: Op, x: View, y: View) -> View:
     dtype = op.results[0].element
-    own_width, width = 8 * c.storage_dtype(dtype).itemsize, 8 * x.value.dtype.itemsize
+    own_width = 8 * c.storage_dtype(dtype).itemsize
+    width = 8 * x.value.dtype.itemsize
 
     def formula(b: Builder, x: Tensor, y: Tensor) -> Tensor:
         too_far = (y < 0) | (y > width - 2)
@@ -76,6 +79,7 @@ def shift_right(c: Legalizer, op: Op, x: View, y: View) -> View:
         shifted = b.select(too_far, -b.convert(x < 0, x.element), shifted)
         if op.name == "shift_right_arithmetic" or dtype.kind == "u":
             return shifted
+        # Read as unsigned, a negative `x` is larger by 2 ** own_width.
         unsigned = shifted + b.convert(x < 0, x.element) * _power_of_two(b, own_width - y)
         return b.select((y < 0) | (y >= own_width), 0, unsigned)
 

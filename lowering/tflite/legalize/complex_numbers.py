@@ -30,7 +30,10 @@ def _is_complex(op: Op) -> bool:
 
 
 def without_complex(module: Module, sizes: SizeEnv) -> Module:
-    """Leaves only `real` and `imag` of a region's parameters, and `complex` for its results."""
+    """Return `module` with real arithmetic only.
+
+    Complex tensors remain only as a region's parameters, which `real` and `imag` read, and as its results.
+    """
     if any(map(_is_complex, module.main.walk())):
         return Rewriter(Builder(sizes), _PATTERNS).run(module)
     return dataclasses.replace(module, sizes=sizes)
@@ -38,7 +41,7 @@ def without_complex(module: Module, sizes: SizeEnv) -> Module:
 
 @_PATTERNS.on(*OPS.keys() - {"complex", "if", "imag", "real", "while"})
 def _on_parts(r: Rewriter, op: Op, *operands: Tensor) -> Tensor | Sequence[Tensor] | None:
-    """A complex value is always the result of a `complex` op, whose parts the builder sees through."""
+    """Rewrite `op` on real parts, and join them by a `complex` op, which later ops see through."""
     if not _is_complex(op):
         return None
     if op.name == "composite":
@@ -51,7 +54,7 @@ def _on_parts(r: Rewriter, op: Op, *operands: Tensor) -> Tensor | Sequence[Tenso
 
 
 def _parts(b: Builder, x: Tensor) -> Pair:
-    """A real operand, such as an index, serves for both parts."""
+    """Return the real and imaginary parts of `x`. A real operand, such as an index, serves as both."""
     if not x.is_complex:
         return x, x
     if op := x.made_by("complex"):
@@ -88,19 +91,22 @@ def _split(b: Builder, op: Op, pairs: list[Pair]) -> Pair | Tensor:
 
 
 def _absolute(b: Builder, z: Pair) -> Tensor:
-    """Scaled, so that the squares neither overflow nor vanish."""
+    """Return `abs(z)`, scaled so that the squares neither overflow nor vanish."""
     x, y = (b.elementwise("abs", part) for part in z)
-    larger, smaller = b.maximum(x, y), b.minimum(x, y)
+    larger = b.maximum(x, y)
+    smaller = b.minimum(x, y)
     ratio = b.select(b.eq(larger, smaller), 1, smaller / larger)
     return larger * b.elementwise("sqrt", 1 + ratio * ratio)
 
 
 def _divide(b: Builder, top: Pair, bottom: Pair) -> Pair:
     scale = b.maximum(*(b.elementwise("abs", part) for part in bottom))
-    real, imag = bottom[0] / scale, bottom[1] / scale
-    norm, turned = (real * real + imag * imag) * scale, times(top, (real, -imag))
+    real = bottom[0] / scale
+    imag = bottom[1] / scale
+    norm = (real * real + imag * imag) * scale
+    numerator = times(top, (real, -imag))
     by_zero = b.eq(scale, 0)
-    real, imag = (b.select(by_zero, top[part] / scale, turned[part] / norm) for part in (0, 1))
+    real, imag = (b.select(by_zero, top[part] / scale, numerator[part] / norm) for part in (0, 1))
     return real, imag
 
 
@@ -127,10 +133,12 @@ def _power(b: Builder, base: Pair, exponent: Pair) -> Pair:
     return b.select(at_zero, one, real), b.select(at_zero, 0, imag)
 
 
-def _sine(b: Builder, z: Pair, quarter_turn: bool = False) -> Pair:
-    """After a quarter turn, the cosine."""
-    sine, cosine = b.elementwise("sine", z[0]), b.elementwise("cosine", z[0])
-    sine, cosine = (cosine, -sine) if quarter_turn else (sine, cosine)
+def _sine(b: Builder, z: Pair, *, quarter_turn: bool = False) -> Pair:
+    """Return `sin(z)`, or with `quarter_turn` `sin(z + pi / 2)`, which is the cosine."""
+    sine = b.elementwise("sine", z[0])
+    cosine = b.elementwise("cosine", z[0])
+    if quarter_turn:
+        sine, cosine = cosine, -sine
     rising, falling = (b.elementwise("exponential_minus_one", y) for y in (z[1], -z[1]))
     return sine * (1 + (rising + falling) * 0.5), cosine * (rising - falling) * 0.5
 

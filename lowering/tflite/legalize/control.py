@@ -20,25 +20,34 @@ def check(c: Legalizer, op: Op, ok: View) -> list[View]:
 
 @handles("bind_size")
 def bind_size(c: Legalizer, op: Op, count: View) -> list[View]:
-    name, source = op.attributes["name"], op.operands[0].made_by("size")
+    """Give a Dim its value. One that is computed from sizes is measured, to be known at allocation."""
+    name = op.attributes["name"]
+    source = op.operands[0].made_by("size")
     if source and c.sizes.dims[name].span[0] >= 0:
         c.e.sizes.bind(name, c.e.sizes.scalar(source.attributes["size"]))
     else:
-        fits = max(map(abs, c.sizes.dims[name].span)) < 2**31
-        c.e.sizes.bind(name, c.e.cast(c.dense(count), INT32) if fits else c.dense(count))
+        value = c.dense(count)
+        if max(map(abs, c.sizes.dims[name].span)) < 2**31:
+            value = c.e.cast(value, INT32)
+        c.e.sizes.bind(name, value)
     return []
 
 
-def _subgraph(c: Legalizer, region: Graph, is_users: bool) -> Subgraph:
+def _subgraph(c: Legalizer, region: Graph, *, is_user_code: bool) -> Subgraph:
+    """Return `region` as a subgraph. The ops of the user's own code keep their source lines."""
     with c.subgraph() as e:
         inputs = [e.parameter(c.compute_dtype(x.element), x.shape) for x in region.parameters]
-        results = (c.run if is_users else c.inline)(region, [View.plain(x) for x in inputs])
+        legalize = c.run if is_user_code else c.inline
+        results = legalize(region, [View.plain(x) for x in inputs])
         return e.finish(inputs, [c.dense(x) for x in results])
 
 
 def _regions(c: Legalizer, op: Op) -> tuple[list[Subgraph], list[Value]]:
-    """LiteRT's subgraphs see no outer values, so all take as inputs those that any of them reads."""
-    subgraphs = [_subgraph(c, region, op.location == c.e.location) for region in op.regions]
+    """Return the subgraphs of `op`, and the outer values that any of them reads.
+
+    LiteRT's subgraphs see no outer values, so each takes all of those as inputs.
+    """
+    subgraphs = [_subgraph(c, region, is_user_code=op.location == c.e.location) for region in op.regions]
     captured = list(dict.fromkeys(value for subgraph in subgraphs for value in subgraph.captured()))
     for subgraph in subgraphs:
         subgraph.inputs += captured

@@ -24,24 +24,29 @@ define("depth_to_space", 1, "block")
 
 @handles("convolution")
 def convolution(c: Legalizer, op: Op, x: View, kernel: View) -> View:
-    e, attributes = c.e, op.attributes
+    e = c.e
+    attributes = op.attributes
     if may_be_empty(c, x.shape[:1]):
         return on_nonempty(c, op, lambda b, *both: b.apply(op.name, both, **attributes), x, kernel, axes=1)
-    if any(gaps := [step - 1 for step in attributes["lhs_dilation"]]):
+    gaps = [step - 1 for step in attributes["lhs_dilation"]]
+    if any(gaps):
         x = c.expand(lambda b, x: b.pad(x, 0, [0] * x.rank, [0] * x.rank, [0, 0, *gaps]), x)
     if x.rank > 4:
         return c.expand(lambda b, x, kernel: _by_planes(b, x, kernel, attributes), x, kernel)
     if c.keep_nan and depthwise.reads_beyond_window(kernel, attributes["groups"]):
         return c.expand(lambda b, x, kernel: depthwise.in_pieces(b, x, kernel, attributes), x, kernel)
     layout = windows.image_layout(x.rank)
-    image, filters = views.dense(e, x, layout), views.dense(e, kernel, layout)
-    rows, columns = both = windows.image_windows(kernel.shape[2:], *(attributes[key] for key in _WINDOW))
-    if not any(gaps) and (unpadded := windows.before_same_padding(c, op.operands[0], 0, both)):
-        image, both = unpadded
+    image = views.dense(e, x, layout)
+    filters = views.dense(e, kernel, layout)
+    spatial_windows = windows.image_windows(kernel.shape[2:], *(attributes[key] for key in _WINDOW))
+    rows, columns = spatial_windows
+    if not any(gaps) and (unpadded := windows.before_same_padding(c, op.operands[0], 0, spatial_windows)):
+        image, spatial_windows = unpadded
     if is_static(filters.shape[3]):  # XNNPACK counts the groups by the channels that the file states
         image = e.reshape(image, [*image.shape[:3], filters.shape[3] * attributes["groups"]])
-    shape = windows.window_shape(e, image, both, channels := filters.shape[0])
-    same = windows.pads_as_same(e, image, both)
+    channels = filters.shape[0]
+    shape = windows.window_shape(e, image, spatial_windows, channels)
+    same = windows.pads_as_same(e, image, spatial_windows)
     options = {
         "padding": windows.SAME if same else windows.VALID,
         "strideH": rows.stride,
@@ -49,12 +54,15 @@ def convolution(c: Legalizer, op: Op, x: View, kernel: View) -> View:
         "dilationHFactor": rows.dilation,
         "dilationWFactor": columns.dilation,
     }
-    code, groups = "CONV_2D", attributes["groups"]
+    code = "CONV_2D"
+    groups = attributes["groups"]
     if groups > 1 and filters.shape[3] == 1 and is_static(channels):
-        code, filters = "DEPTHWISE_CONV_2D", e.transpose(filters, [3, 1, 2, 0])
+        code = "DEPTHWISE_CONV_2D"
+        filters = e.transpose(filters, [3, 1, 2, 0])
         options["depthMultiplier"] = channels // groups
     bias = e.broadcast(e.constant(0, image.dtype), [channels])
-    image = image if same else windows.padded(e, image, both)
+    if not same:
+        image = windows.padded(e, image, spatial_windows)
     if c.keep_nan and filters.is_float and not filters.constant:
         # LiteRT's own kernel takes these, and gives the largest float for infinity. Doubling that overflows.
         halved = e.op(code, [image, e.binary("MUL", filters, 0.5), bias], shape, **options)
@@ -64,19 +72,20 @@ def convolution(c: Legalizer, op: Op, x: View, kernel: View) -> View:
     return View.laid_out(result, layout, op.results[0].shape)
 
 
-def _resized(b: Builder, x: Tensor, axis: int, start: int, length: Size) -> Tensor:
-    """`length` elements from `start`, with zeros outside `x`."""
+def _slice_or_pad(b: Builder, x: Tensor, axis: int, start: int, length: Size) -> Tensor:
+    """Return `length` elements from `start`, with zeros where they lie outside `x`."""
     x = b.pad_axis(x, axis, max(-start, 0), b.sizes.simplify(maximum(start + length - x.shape[axis], 0)))
     return b.slice_axis(x, axis, max(start, 0), max(start, 0) + length)
 
 
 def _by_planes(b: Builder, x: Tensor, kernel: Tensor, attributes: Mapping[str, Any]) -> Tensor:
-    """The sum over the first spatial axis of the kernel. LiteRT's CONV_3D is slow and has no groups."""
+    """Return a 3-D convolution as a sum of 2-D ones. LiteRT's CONV_3D is slow and has no groups."""
     stride, low, high, dilation = (attributes[key][0] for key in _WINDOW)
-    taps, window = kernel.shape[2], {key: attributes[key][1:] for key in _WINDOW}
+    taps = kernel.shape[2]
+    window = {key: attributes[key][1:] for key in _WINDOW}
     batch, _, depth, *plane = x.shape
     count = window_count(depth, taps, stride, low, high, dilation)
-    x = b.move_axis(_resized(b, x, 2, -low, depth + low + high), 2, 1)
+    x = b.move_axis(_slice_or_pad(b, x, 2, -low, depth + low + high), 2, 1)
 
     def convolved(planes: Tensor, weights: Tensor) -> Tensor:
         images = b.reshape(planes, [batch * count, weights.shape[1] * attributes["groups"], *plane])
@@ -101,26 +110,32 @@ def conv_transpose(c: Legalizer, op: Op, x: View, weight: View) -> View | None:
 
     LiteRT's TRANSPOSE_CONV would size its result late, and leave XNNPACK.
     """
-    attributes, shape = op.attributes, op.results[0].shape
-    stride, groups, low = attributes["stride"], attributes["groups"], attributes["low"]
+    attributes = op.attributes
+    shape = op.results[0].shape
+    stride = attributes["stride"]
+    groups = attributes["groups"]
+    low = attributes["low"]
     if not (weight.value.constant and is_static(*weight.shape)) or x.rank > 4:
         return None
     by_phase = functools.partial(_phase_kernel, stride=stride, dilation=attributes["dilation"], groups=groups)
-    array = by_phase(folding.contents(stored := c.dense(weight)))
+    stored = c.dense(weight)
+    array = by_phase(folding.contents(stored))
     filters = View.plain(c.e.op("COMPUTED", [stored], array.shape, function=by_phase))
+    # For each phase, which taps come from the weight. The others are zeros that fill the kernel up.
     is_real = _phase_kernel(np.ones((1, 1, *weight.shape[2:]), bool), stride, attributes["dilation"], 1)[:, 0]
-    reach, ones = [taps - 1 for taps in array.shape[2:]], [1] * len(stride)
+    overlap = [taps - 1 for taps in array.shape[2:]]  # the padding of a full convolution
+    ones = [1] * len(stride)
     # Positions that the crop would drop whole are not computed.
-    skipped = [min(crop // step, most) for crop, step, most in zip(low, stride, reach, strict=True)]
+    skipped = [min(crop // step, most) for crop, step, most in zip(low, stride, overlap, strict=True)]
     dropped = [max(crop, 0) // step for crop, step in zip(attributes["high"], stride, strict=True)]
-    before = [most - max(count, 0) for most, count in zip(reach, skipped, strict=True)]
-    after = [most - minimum(count, most) for most, count in zip(reach, dropped, strict=True)]
+    before = [most - max(count, 0) for most, count in zip(overlap, skipped, strict=True)]
+    after = [most - minimum(count, most) for most, count in zip(overlap, dropped, strict=True)]
 
     def phase(b: Builder, x: Tensor, number: int) -> Tensor:
-        """Without the zero taps, whose product with infinity would be NaN."""
+        """Return one phase, without the zero taps, whose product with infinity would be NaN."""
         taps = [np.unique(places).tolist() for places in is_real[number].nonzero()]
         if not taps[0]:
-            axes = zip(x.shape[2:], before, after, reach, strict=True)
+            axes = zip(x.shape[2:], before, after, overlap, strict=True)
             counts = [size + low + high - most for size, low, high, most in axes]
             return b.full([x.shape[0], shape[1], *counts], 0, x.element)
         phases = array.reshape(groups, len(is_real), -1, *array.shape[1:])
@@ -128,7 +143,7 @@ def conv_transpose(c: Legalizer, op: Op, x: View, weight: View) -> View | None:
         gaps = [places[1] - places[0] if len(places) > 1 else 1 for places in taps]
         kernel = kernel[:, :, *(slice(t[0], t[-1] + 1, gap) for t, gap in zip(taps, gaps, strict=True))]
         first = [count - places[0] for count, places in zip(before, taps, strict=True)]
-        last = [count - most + places[-1] for count, most, places in zip(after, reach, taps, strict=True)]
+        last = [count - most + places[-1] for count, most, places in zip(after, overlap, taps, strict=True)]
         return b.convolution(x, b.constant(kernel), ones, first, last, gaps, groups)
 
     def formula(b: Builder, x: Tensor, filters: Tensor) -> Tensor:
@@ -138,8 +153,8 @@ def conv_transpose(c: Legalizer, op: Op, x: View, weight: View) -> View | None:
         else:
             phases = b.concatenate([phase(b, x, i) for i in range(len(is_real))], 1)
             result = _interleaved(b, phases, stride, 1)
-        for axis, (crop, step, most, kept) in enumerate(zip(low, stride, reach, before, strict=True), 2):
-            result = _resized(b, result, axis, crop - (most - kept) * step, shape[axis])
+        for axis, (crop, step, most, kept) in enumerate(zip(low, stride, overlap, before, strict=True), 2):
+            result = _slice_or_pad(b, result, axis, crop - (most - kept) * step, shape[axis])
         return result
 
     if may_be_empty(c, x.shape[:1]):
@@ -150,7 +165,10 @@ def conv_transpose(c: Legalizer, op: Op, x: View, weight: View) -> View | None:
 def _phase_kernel(
     weight: np.ndarray, stride: Sequence[int], dilation: Sequence[int], groups: int
 ) -> np.ndarray:
-    """From [C, O / groups, *kernel] to [groups * phases * O / groups, C / groups, *taps]."""
+    """Return the kernel of the plain convolution that gives every phase of a transposed one.
+
+    `weight` is [C, O / groups, *kernel], and the result is [groups * phases * O / groups, C / groups, *taps].
+    """
     channels, outputs, *kernel = weight.shape
     extents = [gap * (size - 1) + 1 for size, gap in zip(kernel, dilation, strict=True)]
     taps = [-(-extent // step) for extent, step in zip(extents, stride, strict=True)]
@@ -158,12 +176,14 @@ def _phase_kernel(
     spread[:, :, *map(slice, [0] * len(taps), extents, dilation)] = weight
     pairs = [size for pair in zip(taps, stride, strict=True) for size in pair]
     split = spread.reshape(groups, channels // groups, outputs, *pairs)
-    tap_axes, phase_axes = range(3, split.ndim, 2), range(4, split.ndim, 2)
+    tap_axes = range(3, split.ndim, 2)
+    phase_axes = range(4, split.ndim, 2)
     ordered = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 2, 1, *tap_axes)
     return ordered.reshape(-1, channels // groups, *taps)
 
 
 def _interleaved(b: Builder, x: Tensor, stride: Sequence[int], groups: int) -> Tensor:
+    """Return `x` with the phases in its channels spread over the spatial axes."""
     batch, channels, *spatial = x.shape
     outputs = channels // math.prod(stride)
     shape = (batch, outputs, *map(operator.mul, spatial, stride))
@@ -179,6 +199,7 @@ def _interleaved(b: Builder, x: Tensor, stride: Sequence[int], groups: int) -> T
 
 @handles("depth_to_space")
 def depth_to_space(c: Legalizer, op: Op, x: View) -> View:
-    layout, shape = windows.image_layout(4), op.results[0].shape
+    layout = windows.image_layout(4)
+    shape = op.results[0].shape
     result = c.e.depth_to_space(views.dense(c.e, x, layout), op.attributes["block"])
     return View.laid_out(result, layout, shape)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -28,15 +29,17 @@ _CLAMPS = {(0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 
 
 def pointwise(c: Legalizer, compute: Callable[..., Value], *operands: View) -> View:
-    """`compute` on the stored elements, which its kernels broadcast against each other."""
-    e, layout = c.e, views.common_layout(c.e, operands)
+    """Return `compute` on the stored elements, which its kernels broadcast against each other."""
+    e = c.e
+    layout = views.common_layout(e, operands)
     values = [views.operand(e, x, layout) for x in operands]
     shape = broadcast_shape(*values)
+    # If the rank is too high, adjacent axes along which the same operands are broadcast are merged.
     padded = [(1,) * (len(shape) - x.rank) + x.shape for x in values]
     repeats = [tuple(size == 1 for size in column) for column in zip(*padded, strict=True)]
     runs = views.runs_of(e, shape, repeats)
     result = compute(*(views.merged(e, x, runs) if x.rank else x for x in values))
-    if len(runs) < len(shape) and result.rank:
+    if len(runs) < len(shape) and result.rank:  # and split again
         sizes = (1,) * (len(runs) - result.rank) + result.shape
         pairs = zip(runs, sizes, strict=True)
         result = e.reshape(result, [1 if size == 1 else shape[axis] for run, size in pairs for axis in run])
@@ -52,19 +55,23 @@ def binary(c: Legalizer, code: str, x: View, y: View) -> View:
 
 
 def like_result(op: Op, x: View) -> View:
-    """The operand of a composite that broadcasts by itself."""
+    """Return `x` broadcast to the result of `op`, a composite that broadcasts by itself."""
     shape = op.results[0].shape
     return x.broadcast(shape, range(len(shape) - x.rank, len(shape)))
 
 
 def magnitude(c: Legalizer, x: Value) -> Value:
+    """Return `abs(x)`. LiteRT's ABS takes only floats."""
     if x.span[0] >= 0:
         return x
     return c.e.unary("ABS", x) if x.is_float else c.e.binary("MAXIMUM", x, c.e.unary("NEG", x))
 
 
 def nan_where(c: Legalizer, x: Value, witness: Value) -> Value:
-    """`x`, but NaN wherever `witness` is NaN or -inf. Elsewhere the term that is subtracted is 0."""
+    """Return `x`, but NaN wherever `witness` is NaN or -inf.
+
+    Elsewhere the term that is subtracted is 0.
+    """
     result = c.e.binary("SUB", x, c.e.unary("RELU", c.e.binary("SUB", -math.inf, witness)))
     result.span = x.span
     return result
@@ -82,7 +89,7 @@ def absolute(c: Legalizer, op: Op, x: View) -> View:
 
 @handles("negate")
 def negate(c: Legalizer, op: Op, x: View) -> View:
-    """XNNPACK's NEG never gives -0.0."""
+    """Multiply by -1, because XNNPACK's NEG never gives -0.0."""
     return pointwise(c, lambda x: c.e.binary("MUL", x, -1), x)
 
 
@@ -98,7 +105,8 @@ def is_finite(b: Builder, x: Tensor) -> Tensor:
 
 @handles("maximum", "minimum")
 def extreme(c: Legalizer, op: Op, x: View, y: View) -> View:
-    e, code = c.e, op.name.upper()
+    e = c.e
+    code = op.name.upper()
     if x.value.is_float and code == "MAXIMUM" and y.value.number == 0:
         return kernel(c, "RELU", x)
     if x.value.is_float and code == "MINIMUM" and (inner := op.operands[0].made_by("maximum")):
@@ -107,15 +115,17 @@ def extreme(c: Legalizer, op: Op, x: View, y: View) -> View:
             return kernel(c, clamp, c.views[inner.operands[0]])
 
     def compute(x: Value, y: Value) -> Value:
-        if not x.is_float:
+        if not x.is_float:  # the spans may decide it
             smaller, larger = (x, y) if x.span[1] <= y.span[0] else (y, x)
             if smaller.span[1] <= larger.span[0]:
                 return larger if code == "MAXIMUM" else smaller
-        x, y = (y, x) if y.constant else (x, y)
+        if y.constant:
+            x, y = y, x
         result = e.binary(code, x, y)
         is_clamp = x.number is not None and not math.isnan(x.number)
         if not x.is_float or not c.keep_nan or result.constant or is_clamp:
             return result
+        # The kernels can drop a NaN. This sum is NaN exactly where an operand is.
         return nan_where(c, result, e.binary("ADD", magnitude(c, x), magnitude(c, y)))
 
     return pointwise(c, compute, x, y)
@@ -162,20 +172,26 @@ def floor_divide(c: Legalizer, op: Op, x: View, y: View) -> View | None:
 
 
 def _decided(direction: str, x: Value, y: Value) -> bool | None:
-    """The result of comparing integers whose spans settle it."""
+    """Return the result of comparing integers if their spans settle it, and otherwise None."""
     if direction in ("GT", "GE"):
         return _decided(direction.replace("G", "L"), y, x)
-    (x_low, x_high), (y_low, y_high) = x.span, y.span
-    if direction == "LT":
-        return True if x_high < y_low else False if x_low >= y_high else None
-    if direction == "LE":
-        return True if x_high <= y_low else False if x_low > y_high else None
-    return direction == "NE" if x_high < y_low or y_high < x_low else None
+    x_low, x_high = x.span
+    y_low, y_high = y.span
+    if direction in ("EQ", "NE"):
+        are_disjoint = x_high < y_low or y_high < x_low
+        return (direction == "NE") if are_disjoint else None
+    holds = operator.lt if direction == "LT" else operator.le
+    if holds(x_high, y_low):
+        return True
+    if not holds(x_low, y_high):
+        return False
+    return None
 
 
 @handles("compare")
 def compare(c: Legalizer, op: Op, x: View, y: View) -> View:
-    e, direction = c.e, op.attributes["direction"]
+    e = c.e
+    direction = op.attributes["direction"]
 
     def compute(x: Value, y: Value) -> Value:
         if not x.is_float and (truth := _decided(direction, x, y)) is not None:
@@ -196,7 +212,7 @@ def select(c: Legalizer, op: Op, where: View, x: View, y: View) -> View:
 
 @handles("convert")
 def convert(c: Legalizer, op: Op, x: View) -> View:
-    """XNNPACK takes a camera's bytes as levels of scale 1, but casts no integers."""
+    """Cast `x`. XNNPACK casts no integers, so a camera's bytes are dequantised with a scale of 1."""
     is_image = op.operands[0].element == UINT8 and op.results[0].element == FLOAT32 and x.value.rank > 2
     if is_image and not c.e.profile.is_gpu and (value := dequantized(c, x.value, Grid(UINT8, 1.0, 0))):
         return x.holding(value)
@@ -205,7 +221,8 @@ def convert(c: Legalizer, op: Op, x: View) -> View:
 
 @handles("bitcast_convert")
 def bitcast(c: Legalizer, op: Op, x: View) -> View:
-    source, target = op.operands[0].element, op.results[0].element
+    source = op.operands[0].element
+    target = op.results[0].element
     if c.storage_dtype(source).itemsize != source.itemsize:
         raise Unsupported("the bits of a 64-bit number are lost by narrowing", WIDEN)
     bits = c.e.bitcast(c.e.cast(x.value, c.storage_dtype(source)), c.storage_dtype(target))
@@ -214,7 +231,7 @@ def bitcast(c: Legalizer, op: Op, x: View) -> View:
 
 @handles("real", "imag")
 def complex_part(c: Legalizer, op: Op, x: View) -> View:
-    """Complex tensors are left only where they enter or leave a subgraph."""
+    """Read a complex tensor as pairs of floats. One is left only where it enters or leaves a subgraph."""
     pairs = View.plain(c.e.bitcast(c.dense(x), c.compute_dtype(op.results[0].element)))
     part = int(op.name == "imag")
     return c.expand(lambda b, pairs: b.squeeze(b.slice_axis(pairs, x.rank, part, part + 1), x.rank), pairs)

@@ -13,7 +13,7 @@ from lowering.tflite.legalize.views import View
 from shape_inference import Shape, Size, is_static, lt, names_in, substitute
 
 
-def _must_be_filled(op: Op) -> Shape:
+def _sizes_that_must_be_positive(op: Op) -> Shape:
     match op.kind:
         case "convolution" | "hlo_export.avg_pool" | "hlo_export.max_pool" | "hlo_export.resize":
             return op.operands[0].shape
@@ -24,20 +24,20 @@ def _must_be_filled(op: Op) -> Shape:
     return ()
 
 
-def _caches(module: Module) -> frozenset[str]:
-    """The Dims along which an input is extended, as a cache that starts empty is."""
+def _cache_dims(module: Module) -> frozenset[str]:
+    """Return the Dims along which an input is extended, as a cache that starts empty is."""
     joins = [op for op in module.main.ops if op.name == "concatenate" and op.attributes["axis"] > 0]
     starts = [(op.operands[0], op.attributes["axis"]) for op in joins]
     return names_in(*(x.shape[axis] for x, axis in starts if x.op is None))
 
 
 def dims_to_fill(module: Module) -> dict[str, Location]:
-    """The Dims whose value 0 would hand a heavy kernel an empty tensor, each with the first such op."""
+    """Return the Dims whose value 0 would give a heavy kernel an empty tensor, and the first such op."""
     dims = module.sizes.dims.values() if module.weights else ()
-    optional = {dim.name for dim in dims if dim.min == 0 and dim.example} - _caches(module)
+    optional = {dim.name for dim in dims if dim.min == 0 and dim.example} - _cache_dims(module)
     found: dict[str, Location] = {}
     for op in module.main.walk() if optional else ():
-        for size in _must_be_filled(op):
+        for size in _sizes_that_must_be_positive(op):
             for name in sorted(names_in(size) & optional - found.keys()):
                 if substitute(size, {name: 0}) == 0:
                     found[name] = op.location
@@ -45,6 +45,7 @@ def dims_to_fill(module: Module) -> dict[str, Location]:
 
 
 def may_be_empty(c: Legalizer | Builder, sizes: Iterable[Size]) -> bool:
+    """Return True unless each of `sizes` is proved to be positive."""
     return not all(size > 0 if isinstance(size, int) else c.sizes.proves(lt(0, size)) for size in sizes)
 
 
@@ -56,7 +57,11 @@ def on_nonempty(
     axes: int | None = None,
     fill: Any = 0,
 ) -> View:
-    """`compute(builder, *operands)`, with each of the first `axes` axes that may be empty one longer."""
+    """Return `compute(builder, *operands)`, computed on tensors that cannot be empty.
+
+    Each of the first `axes` axes that may be empty is padded with one slice of `fill`, and the result is
+    cropped.
+    """
 
     def lengthened(b: Builder, x: Tensor) -> Tensor:
         spare = [int(may_be_empty(b, [size])) for size in x.shape[:axes]]

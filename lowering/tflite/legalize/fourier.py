@@ -15,6 +15,7 @@ _LONGEST_PRODUCT = 128  # longer signals are split into factors
 
 
 def times(x: Pair, y: Pair, multiply: Callable[[Tensor, Tensor], Tensor] = operator.mul) -> Pair:
+    """Return the complex product of `x` and `y`, with `multiply` as the product of their parts."""
     return multiply(x[0], y[0]) - multiply(x[1], y[1]), multiply(x[0], y[1]) + multiply(x[1], y[0])
 
 
@@ -31,8 +32,9 @@ def _roots(steps: np.ndarray, period: int) -> np.ndarray:
 
 
 def transform(b: Builder, z: Pair, kind: str, lengths: Sequence[int]) -> Pair | Tensor:
-    """StableHLO's `fft`."""
-    last, length = z[0].rank - 1, lengths[-1]
+    """Return StableHLO's `fft` of `z`. The result is one real tensor for an IRFFT."""
+    last = z[0].rank - 1
+    length = lengths[-1]
     others = range(last + 1 - len(lengths), last)
     # The operand's sizes may be expressions that merely equal the lengths.
     shape = (*z[0].shape[: others.start], *lengths[:-1], length // 2 + 1 if kind == "IRFFT" else length)
@@ -41,13 +43,15 @@ def transform(b: Builder, z: Pair, kind: str, lengths: Sequence[int]) -> Pair | 
         z = _forward(b, (z[0], b.full(z[0].shape, 0, z[0].element)), last)
         z = _each(z, lambda x: b.slice_axis(x, last, 0, length // 2 + 1))
     inverse = kind.startswith("I")
-    z = (z[1], z[0]) if inverse else z  # swapping the parts turns the transform into its inverse
+    if inverse:  # swapping the parts turns the transform into its inverse
+        z = (z[1], z[0])
     for axis in others:
         z = _forward(b, z, axis)
-    if kind == "IRFFT":
+    if kind == "IRFFT":  # the missing half of the spectrum is the conjugate of the given one
         imag, real = _each(z, lambda x: b.reverse(b.slice_axis(x, last, 1, (length + 1) // 2), [last]))
         z = b.concatenate([z[0], -imag], last), b.concatenate([z[1], real], last)
-    z = z if kind == "RFFT" else _forward(b, z, last)
+    if kind != "RFFT":
+        z = _forward(b, z, last)
     if not inverse:
         return z
     real, imag = _each((z[1], z[0]), lambda x: x / math.prod(lengths))
@@ -55,6 +59,7 @@ def transform(b: Builder, z: Pair, kind: str, lengths: Sequence[int]) -> Pair | 
 
 
 def _forward(b: Builder, z: Pair, axis: int) -> Pair:
+    """Return the forward transform of `z` along one axis."""
     last = z[0].rank - 1
     z = _each(z, lambda x: b.move_axis(x, axis, last))
     length = z[0].shape[last]
@@ -68,7 +73,7 @@ def _forward(b: Builder, z: Pair, axis: int) -> Pair:
 
 
 def _by_factors(b: Builder, z: Pair, rows: int) -> Pair:
-    """One step of Cooley and Tukey: transform the columns, twiddle, and transform the rows."""
+    """Apply one step of Cooley and Tukey: transform the columns, twiddle, and transform the rows."""
     shape = z[0].shape
     columns = shape[-1] // rows
     z = _forward(b, _each(z, lambda x: b.reshape(x, [math.prod(shape[:-1]), rows, columns])), 1)
@@ -77,8 +82,9 @@ def _by_factors(b: Builder, z: Pair, rows: int) -> Pair:
 
 
 def _by_convolution(b: Builder, z: Pair) -> Pair:
-    """Bluestein's algorithm, for a prime length."""
-    last, length = z[0].rank - 1, z[0].shape[-1]
+    """Return the transform of a prime length, by Bluestein's algorithm."""
+    last = z[0].rank - 1
+    length = z[0].shape[-1]
     padded = 1 << (2 * length - 2).bit_length()
     places = np.arange(padded)
     chirp = _roots(np.minimum(places, padded - places) ** 2, 2 * length)

@@ -60,11 +60,12 @@ def atan2(c: Legalizer, op: Op, y: View, x: View) -> View:
 
 
 def _excess(c: Legalizer, x: Value) -> Value:
-    """6 where `x` is huge, and otherwise 0. A select would leave XNNPACK."""
+    """Return 6 where `x` is huge, and otherwise 0. XNNPACK would not take a select."""
     return c.e.unary("RELU6", c.e.binary("SUB", x, _HUGE))
 
 
 def _root(c: Legalizer, x: Value) -> Value:
+    """Return the square root. A huge `x` is scaled down first, to where XNNPACK is accurate."""
     e = c.e
     if not c.keep_nan or x.constant:
         return e.unary("SQRT", x)
@@ -74,7 +75,7 @@ def _root(c: Legalizer, x: Value) -> Value:
 
 @handles("sqrt")
 def sqrt(c: Legalizer, op: Op, x: View) -> View:
-    """XNNPACK's root of a square can be just below the whole number, which a power's never is."""
+    """Use a power where the last bit matters: XNNPACK's root of a square can be just too low."""
     if op in c.exact and not c.e.profile.is_gpu:
         return pointwise(c, lambda x: nan_where(c, c.e.binary("POW", x, 0.5), x), x)
     return pointwise(c, lambda x: _root(c, x), x)
@@ -92,8 +93,12 @@ def rsqrt(c: Legalizer, op: Op, x: View) -> View:
 
 @handles("exponential", "log")
 def exponential_or_log(c: Legalizer, op: Op, x: View) -> View:
-    """XNNPACK gives finite results for NaN and for log(inf). The term that is added is 0 for all else."""
-    e, code = c.e, "LOG" if op.name == "log" else "EXP"
+    """Emit EXP or LOG, and a term that restores NaN and infinity and is 0 elsewhere.
+
+    XNNPACK gives finite results for NaN and for log(inf).
+    """
+    e = c.e
+    code = "LOG" if op.name == "log" else "EXP"
     if not c.keep_nan or x.value.constant:
         return kernel(c, code, x)
 
@@ -101,7 +106,7 @@ def exponential_or_log(c: Legalizer, op: Op, x: View) -> View:
         if code == "EXP":  # XNNPACK's overflows a little early, at 88.4
             root = e.unary(code, e.binary("MUL", x, 0.5))
             result = e.binary("MUL", root, root)
-        else:
+        else:  # log(x) == log(x / 7) + log(7), where `x` is huge
             excess = _excess(c, x)
             scaled = e.unary(code, e.binary("DIV", x, e.binary("ADD", excess, 1)))
             result = e.binary("ADD", scaled, e.binary("MUL", excess, math.log(7) / 6))
@@ -112,7 +117,7 @@ def exponential_or_log(c: Legalizer, op: Op, x: View) -> View:
 
 @expands("log_plus_one")
 def log_plus_one(b: Builder, x: Tensor) -> Tensor:
-    """A series near 0, where the logarithm adds exactly nothing. A select would leave XNNPACK."""
+    """Use a series near 0, where the logarithm then adds exactly 0. XNNPACK would not take a select."""
     near = b.clamp(x, -0.25, 0.25)
     ratio = near / (2 + near)
     terms = 10 if x.element == FLOAT64 else 4
@@ -122,6 +127,7 @@ def log_plus_one(b: Builder, x: Tensor) -> Tensor:
 
 @expands("exponential_minus_one")
 def exponential_minus_one(b: Builder, x: Tensor) -> Tensor:
+    """Use tanh near 0, where the two exponentials then cancel exactly."""
     near = b.clamp(x, -0.5, 0.5)
     half = b.elementwise("tanh", near * 0.5)
     return 2 * half / (1 - half) + (b.elementwise("exponential", x) - b.elementwise("exponential", near))

@@ -25,19 +25,24 @@ def _is_embedding(table: Value, place: int, indices: Value) -> bool:
 
 @handles("take")
 def take(c: Legalizer, op: Op, x: View, indices: View) -> View:
-    """Both operands keep their layouts."""
-    e, axis, count = c.e, op.attributes["axis"], indices.rank
+    """Gather along one axis, with both operands in the layouts that they have."""
+    e = c.e
+    axis = op.attributes["axis"]
     shape = op.results[0].shape
-    renamed = {old: old + (count - 1) * (old > axis) for old in range(x.rank) if old != axis}
-    if axis not in x.varying:
+    # The axis of the result that each other axis of `x` becomes.
+    renamed = {old: old for old in range(axis)}
+    renamed |= {old: old + indices.rank - 1 for old in range(axis + 1, x.rank)}
+    if axis not in x.varying:  # every index gives the same slice
         return x.transposed(list(renamed)).broadcast(shape, list(renamed.values()))
     outer, inner = x.layout, indices.layout
     if len(outer) + len(inner) - 1 > e.profile.preferred_rank(shape):
         outer, inner = [*x.varying], [*indices.varying]
-    table, places = views.arrange(e, x, outer), e.cast(views.arrange(e, indices, inner), INT32)
+    table = views.arrange(e, x, outer)
+    places = e.cast(views.arrange(e, indices, inner), INT32)
     place = outer.index(axis)
     if _is_embedding(table, place, places):
-        rows = e.reshape(places, [count := product(places.shape)])
+        count = product(places.shape)
+        rows = e.reshape(places, [count])
         found = e.op("EMBEDDING_LOOKUP", [rows, table], (count, table.shape[1]), table.dtype)
         result = e.reshape(found, places.shape + table.shape[1:])
     else:
@@ -47,9 +52,11 @@ def take(c: Legalizer, op: Op, x: View, indices: View) -> View:
     return View.laid_out(result, layout, shape)
 
 
-def _flat_places(c: Legalizer, shape: Shape, indices: Tensor) -> View:
-    """Where each row of `indices` points, once the axes that it addresses are merged into one."""
-    joined, depth, last = indices.made_by("concatenate"), indices.shape[-1], indices.rank - 1
+def _flat_indices(c: Legalizer, shape: Shape, indices: Tensor) -> View:
+    """Return one index for each row of `indices`, into the axes that they address merged into one."""
+    joined = indices.made_by("concatenate")
+    depth = indices.shape[-1]
+    last = indices.rank - 1
     # LiteRT joins and splits short rows element by element, so the columns are taken from before that.
     parts = joined.operands if joined and joined.attributes["axis"] == last else [indices]
 
@@ -69,8 +76,8 @@ def _as_rows(b: Builder, x: Tensor, depth: int) -> Tensor:
 
 @handles("gather_nd")
 def gather_nd(c: Legalizer, op: Op, x: View, indices: View) -> View:
-    """GATHER_ND fails on an empty input, and GATHER does not."""
-    places = _flat_places(c, x.shape, op.operands[1])
+    """Use GATHER on flat indices, because GATHER_ND fails on an empty input."""
+    places = _flat_indices(c, x.shape, op.operands[1])
     return c.expand(lambda b, x, places: b.take(_as_rows(b, x, indices.shape[-1]), places, 0), x, places)
 
 
@@ -87,11 +94,12 @@ def dynamic_slice(c: Legalizer, op: Op, x: View, *starts: View) -> View:
 
 @handles("dynamic_update_slice")
 def update_slice(c: Legalizer, op: Op, x: View, update: View, *starts: View) -> View:
-    """The GPU's shader mistakes the axes of a tensor that has fewer than four."""
-    spare = max(4 - x.rank, 0) if is_static(*x.shape, *update.shape) else 0
-    layout = [*[None] * spare, *range(x.rank)]
-    corner = c.expand(lambda b, *starts: b.stack([b.constant(0, INT32)] * spare + [*starts], 0), *starts)
-    whole, part = (views.dense(c.e, each, layout) for each in (x, update))
+    """Update a static tensor with four axes at least, since the GPU's shader mistakes those of others."""
+    added = max(4 - x.rank, 0) if is_static(*x.shape, *update.shape) else 0
+    layout = [*[None] * added, *range(x.rank)]
+    corner = c.expand(lambda b, *starts: b.stack([b.constant(0, INT32)] * added + [*starts], 0), *starts)
+    whole = views.dense(c.e, x, layout)
+    part = views.dense(c.e, update, layout)
     result = c.e.op("DYNAMIC_UPDATE_SLICE", [whole, part, c.dense(corner)], whole.shape)
     return View.laid_out(result, layout, x.shape)
 
@@ -102,14 +110,17 @@ def scatter(c: Legalizer, op: Op, x: View, indices: View, updates: View) -> View
 
     def formula(b: Builder, x: Tensor, places: Tensor, updates: Tensor) -> Tensor:
         rows = _as_rows(b, x, indices.shape[-1])
-        count, width = places.numel, product(rows.shape[1:])
-        rows, updates = b.reshape(rows, [rows.shape[0], width]), b.reshape(updates, [count, width])
+        count = places.numel
+        width = product(rows.shape[1:])
+        rows = b.reshape(rows, [rows.shape[0], width])
+        updates = b.reshape(updates, [count, width])
         return b.reshape(_scatter_rows(b, rows, b.reshape(places, [count]), updates, combiner), x.shape)
 
-    return c.expand(formula, x, _flat_places(c, x.shape, op.operands[1]), updates)
+    return c.expand(formula, x, _flat_indices(c, x.shape, op.operands[1]), updates)
 
 
 def _scatter_rows(b: Builder, rows: Tensor, places: Tensor, updates: Tensor, combiner: str) -> Tensor:
+    """Return the matrix `rows`, with each row of `updates` combined into the one that `places` names."""
     if combiner == "set":
         return _overwrite(b, rows, places, updates)
     if combiner == "add":
@@ -118,7 +129,8 @@ def _scatter_rows(b: Builder, rows: Tensor, places: Tensor, updates: Tensor, com
         hits = b.convert(updates if combiner == "or" else ~updates, INT32)
         hit = _scatter_rows(b, b.full(rows.shape, 0, INT32), places, hits, "add") > 0
         return rows | hit if combiner == "or" else rows & ~hit
-    # LiteRT's segment kernels size their results late, so equal places are brought together by a sort.
+    # LiteRT's segment kernels size their results late, so a sort puts the update that must win last
+    # among those of its cell. For a product, that one is first given the product of them all.
     cells = b.reshape(b.unsqueeze(places, 1) * rows.shape[1] + b.iota(rows.shape[1:]), [updates.numel])
     values = b.reshape(updates, cells.shape)
     if combiner == "multiply":
@@ -138,17 +150,20 @@ def _scatter_rows(b: Builder, rows: Tensor, places: Tensor, updates: Tensor, com
 
 
 def _sums(b: Builder, shape: Shape, places: Tensor, updates: Tensor) -> Tensor:
-    """An old runtime's kernel divides by the sizes, so what may be empty gets a spare slice of zeros."""
+    """Return the sum of the updates for each row.
+
+    An old runtime's kernel divides by the sizes, so an axis that may be empty gets an extra slice of zeros.
+    """
     more_updates, more_rows, more_columns = (int(may_be_empty(b, [n])) for n in (places.shape[0], *shape))
     places = b.pad(places, 0, [0], [more_updates])
     updates = b.pad(updates, 0, [0, 0], [more_updates, more_columns])
-    room = (b.sizes.simplify(shape[0] + more_rows), updates.shape[1])
-    (sums,) = b.append("scatter_sum", [places, updates], {}, [(updates.element, room)])
+    padded_shape = (b.sizes.simplify(shape[0] + more_rows), updates.shape[1])
+    (sums,) = b.append("scatter_sum", [places, updates], {}, [(updates.element, padded_shape)])
     return b.slice(sums, [0, 0], shape)
 
 
 def _overwrite(b: Builder, rows: Tensor, places: Tensor, updates: Tensor) -> Tensor:
-    """Each row reads the last update that names it, or else itself."""
+    """Return `rows`, each replaced by the last update that names it. It is a gather from both."""
     count = rows.shape[0]
     (source,) = b.append("scatter_last", [places, b.iota(places.shape) + count], {}, [(INT32, (count,))])
     return b.take(b.concatenate([rows, updates], 0), b.maximum(source, b.iota([count])), 0)
@@ -156,20 +171,25 @@ def _overwrite(b: Builder, rows: Tensor, places: Tensor, updates: Tensor) -> Ten
 
 @handles("scatter_last")
 def scatter_last(c: Legalizer, op: Op, places: View, values: View) -> View:
-    """Zeros, with `values` written at `places` in order. The kernel does not check its indices."""
-    e, shape = c.e, op.results[0].shape
+    """Return zeros, with `values` written at `places` in order.
+
+    The kernel does not check its indices, so they are clamped, and the result has one element to spare.
+    """
+    e = c.e
+    shape = op.results[0].shape
     if not e.takes("SPARSE_TO_DENSE", values.value):
         return c.expand(partial(one_hot.last_written, count=shape[0]), places, values)
-    room = e.env.simplify(shape[0] + 1)
+    padded_size = e.env.simplify(shape[0] + 1)
     safe = c.expand(lambda b, places: b.clamp(places, 0, shape[0]), places)
-    inputs = [c.dense(safe), e.sizes.vector([room]), c.dense(values), e.integers(0)]
-    written = View.plain(e.op("SPARSE_TO_DENSE", inputs, [room]))
+    inputs = [c.dense(safe), e.sizes.vector([padded_size]), c.dense(values), e.integers(0)]
+    written = View.plain(e.op("SPARSE_TO_DENSE", inputs, [padded_size]))
     return c.expand(lambda b, x: b.slice_axis(x, 0, 0, shape[0]), written)
 
 
 @handles("scatter_sum")
 def scatter_sum(c: Legalizer, op: Op, places: View, updates: View) -> View:
-    e, shape = c.e, op.results[0].shape
+    e = c.e
+    shape = op.results[0].shape
     if not e.takes("SCATTER_ND", updates.value):
         return c.expand(partial(one_hot.summed, count=shape[0]), places, updates)
     inputs = [views.dense(e, places, [0, None]), c.dense(updates), e.sizes.vector(shape)]

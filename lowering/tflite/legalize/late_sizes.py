@@ -6,12 +6,16 @@ from shape_inference import names_in
 
 
 def late_dims(module: Module) -> set[str]:
-    """A Dim that the graph binds is early only if it is worked out from early ones, by measuring."""
+    """Return the Dims that LiteRT cannot compute while it allocates tensors.
+
+    Of those that the graph binds, it can compute only the ones that are measured from other known sizes.
+    """
     late: set[str] = set()
     for op in module.main.walk():
         if op.name != "bind_size":
             continue
-        name, source = op.attributes["name"], op.operands[0].op
+        name = op.attributes["name"]
+        source = op.operands[0].op
         if source and source.name == "size" and module.sizes.dims[name].span[0] >= 0:
             sizes = [source.attributes["size"]]
         elif source and source.kind == "hlo_export.scaled_size" and table_length(module.sizes, source):

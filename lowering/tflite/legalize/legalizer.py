@@ -50,7 +50,7 @@ def handles(*names: str) -> Callable[[_Function], _Function]:
 
 
 def expands(name: str) -> Callable[[_Function], _Function]:
-    """Register `formula(builder, *operands)`, which spells an op without attributes in simpler ones."""
+    """Register `formula(builder, *operands)`, which builds an op without attributes from simpler ones."""
 
     def register(formula: _Function) -> _Function:
         handles(name)(lambda c, op, *operands: c.expand(formula, *operands))
@@ -60,10 +60,15 @@ def expands(name: str) -> Callable[[_Function], _Function]:
 
 
 class Legalizer:
-    """Tensors are carried as bool, int32, int64 or float32, and rounded to their own dtype after each op."""
+    """Turns the ops of a graph into LiteRT's.
+
+    Tensors are computed as bool, int32, int64 or float32, and rounded to their own dtype after each op.
+    """
 
     def __init__(self, sizes: SizeEnv, profile: Profile, narrow: bool, keep_nan: bool) -> None:
-        self.sizes, self.narrow, self.keep_nan = sizes, narrow, keep_nan
+        self.sizes = sizes
+        self.narrow = narrow
+        self.keep_nan = keep_nan
         self.e = Emitter(sizes, profile)
         self.views: dict[Tensor, View] = {}
         self.obstacles: list[Obstacle] = []
@@ -72,6 +77,7 @@ class Legalizer:
         self.results: Collection[Tensor] = ()
 
     def compute_dtype(self, dtype: np.dtype) -> np.dtype:
+        """Return the dtype in which LiteRT's kernels compute on tensors of `dtype`."""
         if dtype == UINT64:
             raise Unsupported("LiteRT has no kernels for uint64", "use int64 here")
         if dtype in dtypes.NARROW:
@@ -83,14 +89,14 @@ class Legalizer:
         return dtype
 
     def storage_dtype(self, dtype: np.dtype) -> np.dtype:
-        """The dtype itself, unless it is narrowed."""
+        """Return the dtype that the file stores, which is `dtype` itself unless that is narrowed."""
         return self.compute_dtype(dtype) if dtype.itemsize >= 8 else dtype
 
     def rounded(self, x: Value, dtype: np.dtype) -> Value:
+        """Return `x` in the compute dtype of `dtype`, with only values that `dtype` can hold."""
         compute_dtype = self.compute_dtype(dtype)
-        return self.e.cast(
-            self.e.cast(self.e.cast(x, compute_dtype), self.storage_dtype(dtype)), compute_dtype
-        )
+        stored = self.e.cast(self.e.cast(x, compute_dtype), self.storage_dtype(dtype))
+        return self.e.cast(stored, compute_dtype)
 
     def dense(self, view: View) -> Value:
         return views.dense(self.e, view)
@@ -112,24 +118,28 @@ class Legalizer:
                 self._legalize(op)
             except Unsupported as error:
                 self.obstacles.append(Obstacle(op.location, error.reason, error.fix))
-                for x in op.results:
+                for x in op.results:  # placeholders let the walk go on
                     dtype = INT64 if x.element == UINT64 else self.compute_dtype(x.element)
                     self.views[x] = View.plain(self.e.parameter(dtype, x.shape))
         self.e.location = outer
         return [self.views[x] for x in graph.results]
 
     def expand(self, formula: Callable[..., Any], *operands: View) -> Any:
-        """Legalise what `formula(builder, *tensors)` builds: one tensor, or a sequence of them."""
+        """Legalise what `formula(builder, *tensors)` builds, and return a view for each of its results."""
         b = Builder(self.sizes)
         made = formula(b, *(b.parameter(x.value.dtype, x.shape) for x in operands))
-        with self.wide(any(x.value.dtype == INT64 for x in operands)):  # as the compute dtype of uint32 is
-            results = self.inline(b.finish([made] if isinstance(made, Tensor) else made), operands)
-        return results[0] if isinstance(made, Tensor) else results
+        is_single = isinstance(made, Tensor)
+        # Even a narrowed file computes uint32 as int64.
+        with self.wide(is_needed=any(x.value.dtype == INT64 for x in operands)):
+            results = self.inline(b.finish([made] if is_single else made), operands)
+        return results[0] if is_single else results
 
     @contextmanager
     def wide(self, is_needed: bool = True) -> Iterator[None]:
         """Keep 64 bits for a while, even in a narrowed file."""
-        outer, self.narrow = self.narrow, self.narrow and not is_needed
+        outer = self.narrow
+        if is_needed:
+            self.narrow = False
         try:
             yield
         finally:
@@ -137,7 +147,9 @@ class Legalizer:
 
     @contextmanager
     def subgraph(self) -> Iterator[Emitter]:
-        outer, self.e = self.e, Emitter(self.sizes, self.e.profile, self.e)
+        """Send the nodes to a new emitter for a while, for the body of a loop or a branch."""
+        outer = self.e
+        self.e = Emitter(self.sizes, outer.profile, outer)
         try:
             yield self.e
         finally:
@@ -145,12 +157,14 @@ class Legalizer:
 
     def _legalize(self, op: Op) -> None:
         made = self._results(op, [self.views[x] for x in op.operands])
-        for x, view in zip(op.results, [made] if isinstance(made, View) else made, strict=True):
+        results = [made] if isinstance(made, View) else made
+        for x, view in zip(op.results, results, strict=True):
             if not op.has(Trait.COPIES) or op.kind == "hlo_export.cumsum":
                 view = view.holding(self.rounded(view.value, x.element))
             self.views[x] = dataclasses.replace(view, shape=x.shape)
 
     def _results(self, op: Op, operands: Sequence[View]) -> View | Sequence[View]:
+        """Return the results of `op` from its handler, or else from its decomposition."""
         if op.results and all(0 in x.shape for x in op.results):
             return [self._empty(x) for x in op.results]
         has_empty = op.name == "composite" and any(0 in x.shape for x in op.operands)

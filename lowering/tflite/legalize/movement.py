@@ -21,7 +21,8 @@ Range = tuple[Size, Size, int]  # start, limit and stride
 
 @handles("constant")
 def constant(c: Legalizer, op: Op) -> View:
-    array, compute_dtype = op.attributes["value"], c.compute_dtype(op.results[0].element)
+    array = op.attributes["value"]
+    compute_dtype = c.compute_dtype(op.results[0].element)
     if array.dtype == INT64 and compute_dtype == INT32:
         array = _narrowed(array)
     value = c.e.constant(array)
@@ -30,9 +31,11 @@ def constant(c: Legalizer, op: Op) -> View:
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:
-    """The extremes of int64 stand for "no limit", and become those of int32."""
+    """Return `array` as int32. The extremes of int64 stand for "no limit", and become those of int32."""
     clipped = np.clip(array, *spans.span_of_dtype(INT32))
-    if (lost := array[(clipped != array) & ~np.isin(array, spans.span_of_dtype(INT64))]).size:
+    is_extreme = np.isin(array, spans.span_of_dtype(INT64))
+    lost = array[(clipped != array) & ~is_extreme]
+    if lost.size:
         raise Unsupported(f"the number {lost[0]} does not fit into 32 bits", WIDEN)
     return clipped.astype(INT32)
 
@@ -65,13 +68,17 @@ def reshape(c: Legalizer, op: Op, x: View) -> View:
 
 
 def on_axes(e: Emitter, x: View, work: Mapping[int, Any], change: Callable[[Value, dict], Value]) -> View:
-    """Apply `change(value, work by stored axis)`, which resizes only the axes that have work."""
+    """Return `x` after an op that works along some axes, and may resize only those.
+
+    `work` holds the op's argument for each such axis. `change(value, work)` emits the op, and gets those
+    arguments by stored axis, after the other axes were merged to fit the kernel's rank.
+    """
     if not work:
         return x
     layout = views.common_layout(e, [x], work)
     value = views.arrange(e, x, layout, work)
     runs = views.runs_of(e, value.shape, [axis if axis in work else None for axis in layout])
-    if len(runs) > e.profile.preferred_rank(value.shape):
+    if len(runs) > e.profile.preferred_rank(value.shape):  # still too many, so one axis goes first
         first, *rest = work
         x = on_axes(e, x, {first: work[first]}, change)
         return on_axes(e, x, {axis: work[axis] for axis in rest}, change)
@@ -84,8 +91,10 @@ def on_axes(e: Emitter, x: View, work: Mapping[int, Any], change: Callable[[Valu
 
 
 def sliced(e: Emitter, x: Value, ranges: Mapping[int, Range]) -> Value:
-    """XNNPACK takes constant limits, so those at a fixed distance from the end count from there."""
+    """Return `x` sliced along the axes in `ranges`.
 
+    XNNPACK takes only constant limits, so one at a fixed distance from the end is counted from there.
+    """
     if list(ranges) == [2] and rows.is_unflattened(x):
         part = sliced(e, rows.flattened(e, x), {1: ranges[2]})
         return e.reshape(part, (*x.shape[:2], part.shape[1]))
@@ -94,13 +103,17 @@ def sliced(e: Emitter, x: Value, ranges: Mapping[int, Range]) -> Value:
         distance = canonical(place - size)
         return distance if isinstance(distance, int) and distance < 0 and not is_static(place) else place
 
-    starts, limits, strides, shape, to_the_end = [0] * x.rank, [0] * x.rank, [1] * x.rank, [*x.shape], 0
+    starts = [0] * x.rank
+    limits = [0] * x.rank
+    strides = [1] * x.rank
+    shape = list(x.shape)
+    end_mask = 0  # a bit for each axis that is sliced up to its end
     for axis, size in enumerate(x.shape):
         start, limit, strides[axis] = ranges.get(axis, (0, size, 1))
         starts[axis] = position(start, size)
         shape[axis] = e.env.simplify(ceildiv(limit - start, strides[axis]))
         if not is_static(size) and e.env.equal(limit, size):
-            to_the_end |= 1 << axis
+            end_mask |= 1 << axis
         else:
             limits[axis] = position(limit, size)
     if e.env.same_shape(x.shape, shape):
@@ -112,7 +125,7 @@ def sliced(e: Emitter, x: Value, ranges: Mapping[int, Range]) -> Value:
             x = e.gather(x, e.binary("ADD", places, e.sizes.scalar(start)), axis)
         return x
     bounds = [e.sizes.vector(starts), e.sizes.vector(limits), e.integers(strides)]
-    return e.op("STRIDED_SLICE", [x, *bounds], shape, endMask=to_the_end)
+    return e.op("STRIDED_SLICE", [x, *bounds], shape, endMask=end_mask)
 
 
 @handles("slice")
@@ -122,7 +135,8 @@ def slice_(c: Legalizer, op: Op, x: View) -> View:
     return on_axes(c.e, x, work, lambda value, ranges: sliced(c.e, value, ranges))
 
 
-def _spread(b: Builder, x: Tensor, fill: Tensor, gaps: list[int]) -> Tensor:
+def _interior_padded(b: Builder, x: Tensor, fill: Tensor, gaps: list[int]) -> Tensor:
+    """Return `x` with `gaps[axis]` copies of `fill` between its elements, which LiteRT's PAD cannot do."""
     for axis, gap in enumerate(gaps):
         if gap:
             size = x.shape[axis]
@@ -135,7 +149,7 @@ def _spread(b: Builder, x: Tensor, fill: Tensor, gaps: list[int]) -> Tensor:
 @handles("pad")
 def pad(c: Legalizer, op: Op, x: View, fill: View) -> View:
     if any(gaps := op.attributes["interior"]):
-        x = c.expand(lambda b, x, fill: _spread(b, x, fill, gaps), x, fill)
+        x = c.expand(lambda b, x, fill: _interior_padded(b, x, fill, gaps), x, fill)
     edges = enumerate(zip(op.attributes["low"], op.attributes["high"], strict=True))
     number = c.dense(fill)
 
@@ -166,7 +180,10 @@ def reverse(c: Legalizer, op: Op, x: View) -> View:
 
 @handles("concatenate")
 def concatenate(c: Legalizer, op: Op, *parts: View) -> View:
-    e, axis, shape = c.e, op.attributes["axis"], op.results[0].shape
+    e = c.e
+    axis = op.attributes["axis"]
+    shape = op.results[0].shape
+    # An axis along which every part is broadcast stays broadcast.
     whole = {axis, *(other for part in parts for other in part.varying)}
     layout = views.common_layout(c.e, parts, whole)
     shapes = [(*shape[:axis], x.shape[axis], *shape[axis + 1 :]) for x in parts]

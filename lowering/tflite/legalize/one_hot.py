@@ -15,28 +15,31 @@ def _require_few(b: Builder, *sizes: Size) -> None:
 
 
 def _hits(b: Builder, places: Tensor, count: Size) -> Tensor:
-    """For each of `count` positions, on a new axis before the last, which of `places` name it."""
+    """Return which of `places` name each of `count` positions. Those are a new axis before the last."""
     *lead, length = places.shape
     _require_few(b, *lead, count, length)
     return b.eq(b.unsqueeze(places, len(lead)), b.iota([count, 1]))
 
 
 def top_order(b: Builder, keys: Tensor, count: Size) -> Tensor:
-    """In each row of a matrix, the positions of the `count` largest keys. Equal ones keep their order."""
+    """Return the positions of the `count` largest keys in each row. Equal keys keep their order."""
     rows, length = keys.shape
     _require_few(b, rows, length, length)
-    own, other, places = b.unsqueeze(keys, 2), b.unsqueeze(keys, 1), b.iota([length])
+    own = b.unsqueeze(keys, 2)
+    other = b.unsqueeze(keys, 1)
+    places = b.iota([length])
     precedes = b.select(places < b.unsqueeze(places, 1), other >= own, other > own)
     ranks = b.reduce(b.convert(precedes, INT32), "add", [2])
     return b.reduce(b.select(_hits(b, ranks, count), places, 0), "add", [2])
 
 
 def last_written(b: Builder, places: Tensor, values: Tensor, count: Size) -> Tensor:
-    """`values` are positive and rise, so the largest is the last."""
+    """Return the last value for each position. `values` are positive and rise, so it is the largest."""
     return b.reduce(b.select(_hits(b, places, count), values, 0), "maximum", [1])
 
 
 def summed(b: Builder, places: Tensor, updates: Tensor, count: Size) -> Tensor:
-    if not updates.is_float:  # a product of integers is spelt out
+    """Return the sum of the rows of `updates` for each of `count` positions."""
+    if not updates.is_float:  # a product of integers is lowered to elementwise ops
         _require_few(b, count, *updates.shape)
     return b.dot_general(b.convert(_hits(b, places, count), updates.element), updates, ([1], [0]))

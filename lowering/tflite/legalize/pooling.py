@@ -20,14 +20,15 @@ from lowering.tflite.legalize.views import View
 _WINDOW = ("kernel", "stride", "low", "high")
 
 # The GPU's max pool starts from -10000. Lower maxima come from a second pool, of a shrunken image.
-_GPU_REACH = 2.0**13
-_GPU_SHRINKING = 2.0**128 / _GPU_REACH
+_GPU_LIMIT = 2.0**13
+_GPU_SHRINKING = 2.0**128 / _GPU_LIMIT
 
 
 @handles("reduce_window")
 def reduce_window(c: Legalizer, op: Op, x: View) -> View:
-    """One axis after another, by combining shifted slices."""
-    attributes, shape = op.attributes, op.results[0].shape
+    """Reduce one axis after another, by combining shifted slices."""
+    attributes = op.attributes
+    shape = op.results[0].shape
     combiner = attributes["combiner"]
     fill = dtypes.to_array(dtypes.identity_of(combiner, op.results[0].element), op.results[0].element)
 
@@ -43,21 +44,30 @@ def reduce_window(c: Legalizer, op: Op, x: View) -> View:
     return c.expand(formula, x)
 
 
-def _pool(c: Legalizer, code: str, image: Value, both: Sequence[windows.Window], padding: int) -> Value:
-    """`image` is not yet padded. With SAME padding, the kernel leaves out what lies outside it."""
-    e, (rows, columns) = c.e, both
-    shape = windows.window_shape(e, image, both, image.shape[3])
+def _pool(
+    c: Legalizer, code: str, image: Value, spatial_windows: Sequence[windows.Window], padding: int
+) -> Value:
+    """Return the pool of an `image` that is not yet padded.
+
+    With SAME padding, the kernel leaves out what lies outside the image.
+    """
+    e = c.e
+    rows, columns = spatial_windows
+    shape = windows.window_shape(e, image, spatial_windows, image.shape[3])
     if padding == windows.VALID:
         needs_fill = code == "MAX_POOL_2D" and image.span[0] < 0  # only a PAD with zeros stays in XNNPACK
         lowest = np.finfo(image.dtype).min if e.profile.is_gpu else -math.inf  # a shader cannot spell -inf
-        image = windows.padded(e, image, both, e.constant(lowest, image.dtype) if needs_fill else None)
+        image = windows.padded(
+            e, image, spatial_windows, e.constant(lowest, image.dtype) if needs_fill else None
+        )
     sizes = {"filterHeight": rows.kernel, "filterWidth": columns.kernel}
     return e.op(code, [image], shape, padding=padding, strideH=rows.stride, strideW=columns.stride, **sizes)
 
 
 @handles("hlo_export.max_pool", "hlo_export.avg_pool")
 def pool(c: Legalizer, op: Op, x: View) -> View | None:
-    e, attributes = c.e, op.attributes
+    e = c.e
+    attributes = op.attributes
     is_max = op.kind == "hlo_export.max_pool"
     is_dilated = max(attributes.get("dilation", [1])) > 1
     if not x.value.is_float or math.prod(attributes["kernel"]) == 1 or is_dilated:
@@ -70,21 +80,24 @@ def pool(c: Legalizer, op: Op, x: View) -> View | None:
     if c.keep_nan and any(map(operator.gt, attributes["stride"], attributes["kernel"])):
         return c.expand(lambda b, x: _with_gaps(b, x, attributes, is_max), x)
     layout = windows.image_layout(x.rank)
-    image, both = views.dense(e, x, layout), windows.image_windows(*(attributes[key] for key in _WINDOW))
-    if is_max and (unpadded := windows.before_same_padding(c, op.operands[0], -math.inf, both)):
-        image, both = unpadded
-    padding = windows.SAME if is_max and windows.pads_as_same(e, image, both) else windows.VALID
-    result = _pool(c, "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D", image, both, padding)
-    if is_max and e.profile.is_gpu and image.span[0] < -_GPU_REACH:
-        shrunk = _pool(c, "MAX_POOL_2D", e.binary("MUL", image, 1 / _GPU_SHRINKING), both, padding)
-        is_in_reach = e.binary("GREATER", result, -_GPU_REACH)
-        result = e.select(is_in_reach, result, e.binary("MUL", shrunk, _GPU_SHRINKING))
+    image = views.dense(e, x, layout)
+    spatial_windows = windows.image_windows(*(attributes[key] for key in _WINDOW))
+    if is_max and (unpadded := windows.before_same_padding(c, op.operands[0], -math.inf, spatial_windows)):
+        image, spatial_windows = unpadded
+    padding = windows.SAME if is_max and windows.pads_as_same(e, image, spatial_windows) else windows.VALID
+    result = _pool(c, "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D", image, spatial_windows, padding)
+    if is_max and e.profile.is_gpu and image.span[0] < -_GPU_LIMIT:
+        shrunk = _pool(c, "MAX_POOL_2D", e.binary("MUL", image, 1 / _GPU_SHRINKING), spatial_windows, padding)
+        is_in_range = e.binary("GREATER", result, -_GPU_LIMIT)
+        result = e.select(is_in_range, result, e.binary("MUL", shrunk, _GPU_SHRINKING))
     if c.keep_nan and is_max:  # XNNPACK's maximum skips NaN, and its average turns it into -inf
-        result = nan_where(c, result, _pool(c, "AVERAGE_POOL_2D", magnitude(c, image), both, padding))
+        result = nan_where(
+            c, result, _pool(c, "AVERAGE_POOL_2D", magnitude(c, image), spatial_windows, padding)
+        )
     elif c.keep_nan and image.span[0] >= 0:
         result = nan_where(c, result, result)
     elif c.keep_nan:  # where the average should be NaN, that of the opposites is -inf too
-        opposite = _pool(c, "AVERAGE_POOL_2D", e.binary("MUL", image, -0.5), both, padding)
+        opposite = _pool(c, "AVERAGE_POOL_2D", e.binary("MUL", image, -0.5), spatial_windows, padding)
         result = e.binary("SUB", e.binary("MUL", result, 0.5), opposite)
     return View.laid_out(result, layout, op.results[0].shape)
 
@@ -97,8 +110,12 @@ def _pooled(b: Builder, x: Tensor, is_max: bool, *window: Any) -> Tensor:
 
 
 def _with_gaps(b: Builder, x: Tensor, attributes: Mapping[str, Any], is_max: bool) -> Tensor:
-    """XNNPACK takes no stride beyond the window, and LiteRT's own kernel loses infinity. So pool densely."""
+    """Return a pool whose stride exceeds its window, as a denser pool and a strided slice.
+
+    XNNPACK takes no such stride, and LiteRT's own kernel loses infinity.
+    """
     kernel, stride, low, high = (attributes[key] for key in _WINDOW)
+    # The largest divisor of each stride that is within the window.
     dense = [
         max(n for n in range(1, size + 1) if step % n == 0) for size, step in zip(kernel, stride, strict=True)
     ]
@@ -107,12 +124,12 @@ def _with_gaps(b: Builder, x: Tensor, attributes: Mapping[str, Any], is_max: boo
 
 
 def _by_planes(b: Builder, x: Tensor, attributes: Mapping[str, Any], is_max: bool) -> Tensor:
-    """A 3-D pool is one over each plane, and then one along the depth."""
+    """Return a 3-D pool as one over each plane, and then one along the depth."""
     batch, channels, depth, *plane = x.shape
     planes = b.reshape(b.move_axis(x, 2, 1), [batch * depth, channels, *plane])
     planes = _pooled(b, planes, is_max, *(attributes[key][1:] for key in _WINDOW))
     rows, columns = planes.shape[2:]
     stacks = b.move_axis(b.reshape(planes, [batch, depth, channels, rows * columns]), 1, 2)
-    idle = zip(_WINDOW, (1, 1, 0, 0), strict=True)
-    stacks = _pooled(b, stacks, is_max, *((attributes[key][0], neutral) for key, neutral in idle))
+    unit_window = zip(_WINDOW, (1, 1, 0, 0), strict=True)
+    stacks = _pooled(b, stacks, is_max, *((attributes[key][0], neutral) for key, neutral in unit_window))
     return b.reshape(stacks, [*stacks.shape[:3], rows, columns])

@@ -11,10 +11,12 @@ from lowering.tflite.legalize.views import View
 
 
 def _grid(c: Legalizer, dtype: np.dtype, x: View, scale: View, zero: View) -> Grid | None:
-    step, level = scale.value.number, zero.value.number
-    if c.e.profile.is_gpu or x.value.constant or step is None or level is None or level % 1:
+    """Return the grid for LiteRT's own kernels, or None if the op must be computed in floats."""
+    step = scale.value.number
+    zero_point = zero.value.number
+    if c.e.profile.is_gpu or x.value.constant or step is None or zero_point is None or zero_point % 1:
         return None
-    grid = Grid(dtype, step, int(level))
+    grid = Grid(dtype, step, int(zero_point))
     return grid if grid.is_valid else None
 
 
@@ -22,10 +24,12 @@ def _grid(c: Legalizer, dtype: np.dtype, x: View, scale: View, zero: View) -> Gr
 def quantize(c: Legalizer, op: Op, x: View, scale: View, zero: View) -> View | None:
     if (grid := _grid(c, op.results[0].element, x, scale, zero)) is None:
         return None
-    if op.results[0] in c.results:  # moving the levels afterwards would take them through int32
+    if op.results[0] in c.results:  # moving the integers afterwards would take them through int32
         x = View.plain(c.dense(x))
-    value, levels = x.value, np.iinfo(grid.dtype)
-    for code, key, end in (("MAXIMUM", "low", levels.min), ("MINIMUM", "high", levels.max)):
+    value = x.value
+    limits = np.iinfo(grid.dtype)
+    # The kernel clamps only to the ends of the dtype, so a narrower range is clamped before it.
+    for code, key, end in (("MAXIMUM", "low", limits.min), ("MINIMUM", "high", limits.max)):
         if op.attributes[key] != end:
             value = c.e.binary(code, value, (op.attributes[key] - grid.zero) * grid.scale)
     return x.holding(c.e.quantize(value, grid))
@@ -38,13 +42,13 @@ def dequantize(c: Legalizer, op: Op, x: View, scale: View, zero: View) -> View |
     return x.holding(value) if value else None
 
 
-def dequantized(c: Legalizer, carried: Value, grid: Grid) -> Value | None:
-    """None unless the levels are on that grid, or are an input that can be given it."""
-    levels = c.e.cast(carried, grid.dtype)
-    if levels in c.inputs and levels.grid is None:
-        levels.grid = grid
-    if levels.grid != grid:
+def dequantized(c: Legalizer, x: Value, grid: Grid) -> Value | None:
+    """Return `x` as floats, or None unless it is on `grid` or is an input that can be given that grid."""
+    quantized = c.e.cast(x, grid.dtype)
+    if quantized in c.inputs and quantized.grid is None:
+        quantized.grid = grid
+    if quantized.grid != grid:
         return None
-    if made := levels.made_by("QUANTIZE"):
-        levels = c.e.quantize(made.inputs[0], grid.signed)
-    return c.e.op("DEQUANTIZE", [levels], levels.shape, FLOAT32)
+    if made := quantized.made_by("QUANTIZE"):
+        quantized = c.e.quantize(made.inputs[0], grid.signed)
+    return c.e.op("DEQUANTIZE", [quantized], quantized.shape, FLOAT32)

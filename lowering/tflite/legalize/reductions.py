@@ -23,13 +23,14 @@ _REDUCERS = {
 }
 
 
-def _reduce(c: Legalizer, code: str, x: View, axes: Sequence[int], keep: bool) -> View:
+def _reduce(c: Legalizer, code: str, x: View, axes: Sequence[int], *, keep: bool) -> View:
     def change(value: Value, places: dict) -> Value:
         result = c.e.reduce(code, value, list(places))
         if code in ("REDUCE_MAX", "REDUCE_MIN") and value.is_float and c.keep_nan and not value.constant:
             return nan_where(c, result, c.e.reduce("SUM", magnitude(c, value), list(places)))
         return result
 
+    # Along a broadcast axis, a maximum or a mean is the stored element itself.
     counts_repeats = code in ("SUM", "REDUCE_PROD")
     needed = [a for a in axes if counts_repeats or a in x.varying or may_be_empty(c, [x.shape[a]])]
     result = on_axes(c.e, x, dict.fromkeys(needed), change)
@@ -49,12 +50,13 @@ def mean(c: Legalizer, op: Op, x: View) -> View | None:
     axes = op.attributes["axes"]
     if may_be_empty(c, [x.shape[axis] for axis in axes]):
         return None
-    return _reduce(c, "MEAN", x, axes, op.attributes["keepdim"])
+    return _reduce(c, "MEAN", x, axes, keep=op.attributes["keepdim"])
 
 
 @handles("hlo_export.softmax")
 def softmax(c: Legalizer, op: Op, x: View) -> View:
-    e, axis = c.e, op.attributes["axis"]
+    e = c.e
+    axis = op.attributes["axis"]
     if may_be_empty(c, [x.shape[axis]]):
         return on_nonempty(c, op, lambda b, x: activations.softmax(b, x, axis), x, fill=-math.inf)
     layout = views.with_last(x, axis)

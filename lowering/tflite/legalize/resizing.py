@@ -18,7 +18,9 @@ BLEND_STEP = 1 / 16  # which divides each of their taps
 
 @handles("hlo_export.resize")
 def resize(c: Legalizer, op: Op, x: View) -> View | None:
-    e, mode, shape = c.e, op.attributes["mode"], op.results[0].shape
+    e = c.e
+    mode = op.attributes["mode"]
+    shape = op.results[0].shape
     if x.rank > 4 or not x.value.is_float or may_be_empty(c, x.shape + shape):
         return None
     layout = windows.image_layout(x.rank)
@@ -40,12 +42,15 @@ def resize(c: Legalizer, op: Op, x: View) -> View | None:
     factor = e.env.simplify(floordiv(stored[1], image.shape[1]))
     is_whole = isinstance(factor, int) and factor > 1 and not aligned
     if is_whole and e.env.same_shape(stored[1:3], [factor * size for size in image.shape[1:3]]):
-        result.enlarges = Enlargement(image, factor, mode == "linear")
+        result.enlarges = Enlargement(image, factor, is_bilinear=mode == "linear")
     return View.laid_out(result, layout, shape)
 
 
 def _bilinear_double(e: Emitter, image: Value) -> Value:
-    """With the edges repeated, every 2x2 block of old pixels surrounds four new ones, which blend it."""
+    """Return `image` at twice its height and width, by a depthwise convolution.
+
+    With the edges repeated, every 2x2 block of old pixels surrounds four new ones, which blend it.
+    """
     batch, height, width, channels = image.shape
     for axis, size in ((1, height), (2, width)):
         first, last = (sliced(e, image, {axis: (place, place + 1, 1)}) for place in (0, size - 1))

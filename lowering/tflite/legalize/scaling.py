@@ -25,7 +25,10 @@ def _size_of(x: Tensor) -> Size | None:
 
 @functools.lru_cache(16)
 def _ranks(ratios: Sequence[tuple[int, int]], most_halves: int, sign: int) -> tuple[list[int], list[int]]:
-    """A product drifts in the direction of `sign` if its quotient's rank is above that of its halves."""
+    """Return the rank of the rounding error of each ratio, and the rank of the gap at each count of halves.
+
+    A product drifts in the direction of `sign` if the first rank is above the second.
+    """
     errors = [sign * (Fraction(top / bottom) * bottom / top - 1) for top, bottom in ratios]
     order = sorted(error for error in set(errors) if error > 0)
     gaps = [len(order)]
@@ -36,12 +39,15 @@ def _ranks(ratios: Sequence[tuple[int, int]], most_halves: int, sign: int) -> tu
 
 
 def table_length(env: SizeEnv, op: Op) -> int | None:
-    """How many quotients there are to rank, or None if tables cannot give this product."""
-    most, (whole, top, bottom) = op.attributes.get("most"), map(_size_of, op.operands)
+    """Return how many quotients there are to rank, or None if tables cannot give this product."""
+    most = op.attributes.get("most")
+    whole, top, bottom = map(_size_of, op.operands)
     if most is None or whole is None or top is None or bottom is None:
         return None
-    varying = bottom if isinstance(top, int) else top if isinstance(bottom, int) else None
-    count, product = (None if size is None else env.upper_bound(size) for size in (varying, whole * top))
+    if not isinstance(top, int) and not isinstance(bottom, int):  # a table has only one index
+        return None
+    count = env.upper_bound(bottom if isinstance(top, int) else top)
+    product = env.upper_bound(whole * top)
     if count is None or product is None or max(2 * most, count) > _LONGEST_TABLE or product >= 2**30:
         return None
     return count + 1
@@ -49,15 +55,19 @@ def table_length(env: SizeEnv, op: Op) -> int | None:
 
 @handles("hlo_export.scaled_size")
 def scaled_size(c: Legalizer, op: Op, *operands: View) -> View | None:
-    e, env = c.e, c.sizes
+    """Return `whole * (top / bottom)`, rounded as it would be after Python's float arithmetic."""
+    e = c.e
+    env = c.sizes
     sizes = [size for size in map(_size_of, op.operands) if size is not None]
     if (length := table_length(env, op)) is None or not all(map(e.sizes.is_measurable, sizes)):
         return None
-    (whole, top, bottom), most = sizes, op.attributes["most"]
-    varying, product = bottom if isinstance(top, int) else top, env.upper_bound(whole * top) or 0
+    whole, top, bottom = sizes
+    most = op.attributes["most"]
+    varying = bottom if isinstance(top, int) else top
+    product = env.upper_bound(whole * top) or 0
 
     def named(size: Size, high: int) -> Size:
-        """Each step is measured by the length of a range, which only its own symbol keeps short."""
+        """Return a new symbol for `size`, which keeps the ranges that measure the next steps short."""
         return e.sizes.named(e.sizes.scalar(canonical(size)), DimRange(env.fresh_name("step"), 0, high))
 
     def entry(table: Sequence[int], place: Size) -> Size:
@@ -66,18 +76,23 @@ def scaled_size(c: Legalizer, op: Op, *operands: View) -> View | None:
 
     values = [max(n, 1) for n in range(length)]
     ratios = tuple((top, n) if isinstance(top, int) else (n, bottom) for n in values)
+    # The exact product is `halves` / 2, or lies between that and the next half.
     halves = named(floordiv(2 * whole * top, bottom), 2 * product)
     is_between = named(minimum(named(2 * whole * top - halves * bottom, 2**30), 1), 1)
     halves = named(minimum(halves, 2 * most + 2), 2 * most + 2)
 
     def drifts(sign: int) -> Size:
+        """Return 1 if the float product leaves an exact half in the direction of `sign`, and else 0."""
         errors, gaps = _ranks(ratios, 2 * most + 2, sign)
         excess = named(maximum(entry(errors, varying) - entry(gaps, halves), 0), max(errors))
         return named(minimum(excess, 1 - is_between), 1)
 
     rounding = op.attributes["rounding"]
     quarters = 2 * halves + is_between
-    quarters += (drifts(1) if rounding != "floor" else 0) - (drifts(-1) if rounding != "ceil" else 0)
+    if rounding != "floor":
+        quarters += drifts(1)
+    if rounding != "ceil":
+        quarters -= drifts(-1)
     quarters = named(quarters, 4 * most + 6)
     nudge = {"floor": 0, "ceil": 3, "round": 1 + mod(floordiv(quarters, 4), 2)}[rounding]
     return View.plain(e.sizes.scalar(minimum(named(floordiv(quarters + nudge, 4), most + 3), most)))

@@ -8,8 +8,11 @@ from lowering.tflite.legalize.views import View
 from shape_inference import Size, is_static, product
 
 
-def _key(b: Builder, x: Tensor, descending: bool) -> Tensor:
-    """Integers that fall as `x` is to be ordered. NaN is the largest float, and -0.0 equals 0.0."""
+def _key(b: Builder, x: Tensor, *, descending: bool) -> Tensor:
+    """Return integers that are largest for the elements of `x` that sort first.
+
+    NaN is the largest float, and -0.0 equals 0.0.
+    """
     if x.is_float:
         bits = b.bitcast(x, INT64 if x.element == FLOAT64 else INT32)
         ordered = b.select(bits < 0, dtypes.lowest(bits.element) - bits, bits)
@@ -19,31 +22,33 @@ def _key(b: Builder, x: Tensor, descending: bool) -> Tensor:
     return x if descending else ~x
 
 
-def _top(c: Legalizer, operands: tuple[View, ...], axis: int, count: Size, descending: bool) -> list[View]:
-    """The first `count` of each operand once sorted by the first, and then their positions."""
-    e, shape = c.e, operands[0].shape
+def _top(c: Legalizer, operands: tuple[View, ...], axis: int, count: Size, *, descending: bool) -> list[View]:
+    """Return the first `count` of each operand once sorted by the first, and then their positions."""
+    e = c.e
+    shape = operands[0].shape
     layout = [*(other for other in range(len(shape)) if other != axis), axis]
-    lead = [shape[other] for other in layout[:-1]]
-    keys = c.expand(lambda b, x: _key(b, x, descending), operands[0])
-    matrix = [product(lead), shape[axis]]
+    leading = [shape[other] for other in layout[:-1]]
+    keys = c.expand(lambda b, x: _key(b, x, descending=descending), operands[0])
+    matrix = [product(leading), shape[axis]]
     keys, *rows = (e.reshape(views.dense(e, x, layout), matrix) for x in (keys, *operands))
     if keys is rows[0] and not is_static(*shape):  # the file will not say that the keys can be resized
         keys = e.copy(keys)
-    kept = (product(lead), count)
+    kept = (product(leading), count)
     if e.takes("TOPK_V2", keys):
         _, order = e.add("TOPK_V2", [keys, e.sizes.scalar(count)], [(keys.dtype, kept), (INT32, kept)])
     else:
         order = c.dense(c.expand(lambda b, keys: one_hot.top_order(b, keys, count), View.plain(keys)))
     results = [*(e.op("GATHER", [x, order], kept, axis=1, batchDims=1) for x in rows), order]
     shape = (*shape[:axis], count, *shape[axis + 1 :])
-    return [View.laid_out(e.reshape(x, [*lead, count]), layout, shape) for x in results]
+    return [View.laid_out(e.reshape(x, [*leading, count]), layout, shape) for x in results]
 
 
 @handles("sort")
 def sort(c: Legalizer, op: Op, *operands: View) -> list[View]:
-    """TOPK_V2 keeps equal keys in their order."""
+    """Sort by TOPK_V2, which keeps equal keys in their order."""
     axis = op.attributes["axis"]
-    return _top(c, operands, axis, operands[0].shape[axis], op.attributes["descending"])[:-1]
+    *results, _ = _top(c, operands, axis, operands[0].shape[axis], descending=op.attributes["descending"])
+    return results
 
 
 @handles("hlo_export.top_k")
@@ -53,23 +58,29 @@ def top_k(c: Legalizer, op: Op, x: View) -> list[View]:
 
 @handles("hlo_export.arg_extreme")
 def arg_extreme(c: Legalizer, op: Op, x: View) -> View | None:
-    e, axis, shape = c.e, op.attributes["axis"], op.results[0].shape
+    e = c.e
+    axis = op.attributes["axis"]
+    shape = op.results[0].shape
     if x.value.dtype == INT64 or may_be_empty(c, [x.shape[axis]]):
         return None
 
     def first(code: str, x: View) -> View:
         layout = views.common_layout(c.e, [x], [axis])
-        value, place = views.arrange(e, x, layout, [axis]), layout.index(axis)
+        value = views.arrange(e, x, layout, whole=[axis])
+        place = layout.index(axis)
         stored = value.shape[:place] + value.shape[place + 1 :]
-        value = e.cast(value, INT32) if value.dtype == BOOL else value  # the reference kernels lack bool
+        if value.dtype == BOOL:  # which the reference kernels lack
+            value = e.cast(value, INT32)
         found = e.op(code, [value, e.integers(place)], stored, INT32, outputType=2)
         found.span = (0, min(c.sizes.upper_bound(x.shape[axis]) or found.span[1], found.span[1]))
-        rest = [other if other is None else other - (other > axis) for other in layout if other != axis]
+        rest = [other for other in layout if other != axis]
+        rest = [other - 1 if other is not None and other > axis else other for other in rest]
         return View.laid_out(found, rest, shape)
 
     best = first("ARG_MAX" if op.attributes["largest"] else "ARG_MIN", x)
     if not x.value.is_float or not c.keep_nan:
         return best
+    # PyTorch gives the position of the first NaN, if there is one.
     nan = c.expand(lambda b, x: b.ne(x, x), x)
     places = first("ARG_MAX", nan), best
     return c.expand(lambda b, nan, *places: b.select(b.reduce(nan, "or", [axis]), *places), nan, *places)

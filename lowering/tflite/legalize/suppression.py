@@ -13,7 +13,7 @@ from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.views import View
 from shape_inference import Size
 
-_MOST_BOXES = 1 << 24  # float32 tells this many ranks apart
+_MOST_BOXES = 1 << 24  # float32 tells this many ranks isolated
 _WINDOW = 1024  # boxes, which few groups exceed
 
 define("select_boxes", 2, "threshold")  # the kernel: the places of the kept boxes and then zeros, and a count
@@ -31,23 +31,29 @@ def nms(c: Legalizer, op: Op, boxes: View, *others: View) -> View | None:
         left, top, right, bottom = corners(b, boxes)
         areas = (right - left) * (bottom - top)
         has_area = (left < right) & (areas > 0) & (areas < math.inf)
-        apart = eligible & ~has_area  # they overlap nothing
+        isolated = eligible & ~has_area  # they overlap nothing
         # A spare box keeps every tensor from being empty.
-        boxes, eligible = b.pad_axis(boxes, 0, 0, 1), b.pad_axis(eligible & has_area, 0, 0, 1)
+        boxes = b.pad_axis(boxes, 0, 0, 1)
+        eligible = b.pad_axis(eligible & has_area, 0, 0, 1)
         if groups is None:
-            return apart | b.slice_axis(_kept(b, boxes, eligible, threshold), 0, 0, count)
-        return apart | b.slice_axis(
-            _kept_by_group(b, boxes, eligible, b.pad_axis(groups, 0, 0, 1), threshold), 0, 0, count
-        )
+            kept = _kept(b, boxes, eligible, threshold)
+        else:
+            kept = _kept_by_group(b, boxes, eligible, b.pad_axis(groups, 0, 0, 1), threshold)
+        return isolated | b.slice_axis(kept, 0, 0, count)
 
     return c.expand(formula, boxes, *others)
 
 
 def _kept_by_group(b: Builder, boxes: Tensor, eligible: Tensor, labels: Tensor, threshold: float) -> Tensor:
-    """A stable sort brings each group together, so that a step need read only a window of the boxes."""
-    (count,), places = labels.shape, b.iota(labels.shape)
+    """Return the mask of the boxes that are kept, by a loop over the groups.
+
+    A stable sort brings each group together, so that a step need read only a window of the boxes.
+    """
+    (count,) = labels.shape
+    places = b.iota(labels.shape)
     labels, order = b.sort([b.select(eligible, labels, dtypes.highest(labels.element)), places], 0)
-    boxes, eligible = b.take(boxes, order, 0), b.take(eligible, order, 0)
+    boxes = b.take(boxes, order, 0)
+    eligible = b.take(eligible, order, 0)
     last = b.reduce(b.select(eligible, places, -1), "maximum", [0])
 
     def in_windows(width: Size) -> list[Tensor]:
@@ -63,7 +69,8 @@ def _kept_by_group(b: Builder, boxes: Tensor, eligible: Tensor, labels: Tensor, 
             ]
 
         first = [b.constant(0, INT32), b.full([count + width], False, eligible.element)]
-        return [b.slice_axis(b.while_loop(first, lambda start, _: start <= last, one_group)[1], 0, 0, count)]
+        _, kept = b.while_loop(first, lambda start, _: start <= last, one_group)
+        return [b.slice_axis(kept, 0, 0, count)]
 
     earlier = b.take(labels, b.maximum(places - _WINDOW, 0), 0)
     is_crowded = anywhere(eligible & (places >= _WINDOW) & b.eq(labels, earlier))
@@ -72,12 +79,14 @@ def _kept_by_group(b: Builder, boxes: Tensor, eligible: Tensor, labels: Tensor, 
 
 
 def _kept(b: Builder, boxes: Tensor, eligible: Tensor, threshold: float) -> Tensor:
-    """The last box is the spare one."""
-    (count,), places = eligible.shape, b.iota(eligible.shape)
+    """Return the mask of the boxes that the kernel keeps. The last box must be the spare one."""
+    (count,) = eligible.shape
+    places = b.iota(eligible.shape)
     ranks = b.select(eligible, b.convert(count - places, FLOAT32), 0)
-    room = b.sizes.upper_bound(count)  # only a constant one lets LiteRT size the result before it runs
-    room = count if room is None or room > _MOST_BOXES else room
-    types = [(INT32, (room,)), (INT32, ())]
+    capacity = b.sizes.upper_bound(count)  # only a constant one lets LiteRT size the result before it runs
+    if capacity is None or capacity > _MOST_BOXES:
+        capacity = count
+    types = [(INT32, (capacity,)), (INT32, ())]
     chosen, found = b.append("select_boxes", [boxes, ranks], {"threshold": threshold}, types)
     chosen = b.select(places < found, b.slice_axis(chosen, 0, 0, count), count - 1)
     return b.append("scatter_sum", [chosen, b.full([count], 1, INT32)], {}, [(INT32, (count,))])[0] > 0
@@ -85,8 +94,13 @@ def _kept(b: Builder, boxes: Tensor, eligible: Tensor, threshold: float) -> Tens
 
 @handles("select_boxes")
 def select_boxes(c: Legalizer, op: Op, boxes: View, ranks: View) -> list[View]:
-    e, (room,) = c.e, op.results[0].shape
-    limits = [e.sizes.scalar(room), e.constant(op.attributes["threshold"], FLOAT32), e.constant(0, FLOAT32)]
-    types = [(INT32, (room,)), (INT32, ())]
+    e = c.e
+    (capacity,) = op.results[0].shape
+    limits = [
+        e.sizes.scalar(capacity),
+        e.constant(op.attributes["threshold"], FLOAT32),
+        e.constant(0, FLOAT32),
+    ]
+    types = [(INT32, (capacity,)), (INT32, ())]
     found = e.add("NON_MAX_SUPPRESSION_V4", [c.dense(boxes), c.dense(ranks), *limits], types)
     return list(map(View.plain, found))

@@ -1,7 +1,7 @@
 """Tensors whose transposes and broadcasts are put off until an op needs them done.
 
-This is all of layout propagation: a convolution returns its NHWC result as a view with NCHW axes,
-and the ops that follow work on the stored order.
+This is all of layout propagation: a convolution returns its NHWC result as a view with NCHW axes, and the ops
+that follow work on the stored order.
 """
 
 from __future__ import annotations
@@ -23,7 +23,11 @@ Layout: TypeAlias = Sequence[int | None]
 
 @dataclass(frozen=True)
 class View:
-    """Axis i has size `shape[i]` and is stored as axis `axes[i]` of `value`. A stored 1 is repeated."""
+    """A tensor that is a transpose and a broadcast of a stored `value`.
+
+    Axis i has size `shape[i]` and is stored as axis `axes[i]`. If that is None or has size 1, it is
+    broadcast.
+    """
 
     value: Value
     axes: tuple[int | None, ...]
@@ -31,11 +35,12 @@ class View:
 
     @classmethod
     def plain(cls, value: Value) -> View:
+        """Return the view that shows `value` as it is stored."""
         return cls(value, tuple(range(value.rank)), value.shape)
 
     @classmethod
     def laid_out(cls, value: Value, layout: Layout, shape: Sequence[Size]) -> View:
-        """`value` may lack leading axes of `layout`."""
+        """Return the view of `shape` that `value` stores in `layout`. It may lack leading axes."""
         places = {axis: place for place, axis in enumerate(layout[len(layout) - value.rank :])}
         return cls(value, tuple(map(places.get, range(len(shape)))), tuple(shape))
 
@@ -59,16 +64,18 @@ class View:
         return [axis for axis in self.layout if axis is not None and self.stored(axis) != 1]
 
     def stored(self, axis: int | None) -> Size:
+        """Return the size with which `axis` is stored, which is 1 if it is broadcast."""
         place = None if axis is None else self.axes[axis]
         return 1 if place is None else self.value.shape[place]
 
     def holding(self, value: Value) -> View:
-        """The same view of another value of the same shape."""
+        """Return the same view of another value of the same shape."""
         return View(value, self.axes, self.shape)
 
     def transposed(self, permutation: Sequence[int]) -> View:
-        """Axes that do not vary may be left out."""
-        axes, shape = (tuple(each[axis] for axis in permutation) for each in (self.axes, self.shape))
+        """Return the view with its axes permuted. Those that do not vary may be left out."""
+        axes = tuple(self.axes[axis] for axis in permutation)
+        shape = tuple(self.shape[axis] for axis in permutation)
         return View(self.value, axes, shape)
 
     def broadcast(self, shape: Sequence[Size], dims: Sequence[int]) -> View:
@@ -77,8 +84,9 @@ class View:
 
 
 def arrange(e: Emitter, view: View, layout: Layout, whole: Collection[int | None] = ()) -> Value:
-    """The view's elements in `layout`. Repeated axes keep size 1, but for those in `whole`."""
-    x, target = view.value, [view.stored(axis) for axis in layout]
+    """Return the view's elements in `layout`. A broadcast axis keeps size 1 unless it is in `whole`."""
+    x = view.value
+    target = [view.stored(axis) for axis in layout]
     sources = {axis: place for place, axis in enumerate(view.layout) if view.stored(axis) != 1}
     moving = [sources[axis] for axis in layout if axis in sources]
     if moving != sorted(moving):
@@ -95,21 +103,22 @@ def arrange(e: Emitter, view: View, layout: Layout, whole: Collection[int | None
 
 
 def dense(e: Emitter, view: View, layout: Layout | None = None) -> Value:
-    """Every element of the view, by default in its own order."""
+    """Return every element of the view, by default in the order of its own axes."""
     layout = range(view.rank) if layout is None else layout
-    return arrange(e, view, layout, layout)
+    return arrange(e, view, layout, whole=layout)
 
 
 def operand(e: Emitter, view: View, layout: Layout) -> Value:
-    """As `arrange`, for a kernel that broadcasts and so needs no leading axes of size 1."""
+    """Return what `arrange` does, less the leading axes of size 1, for a kernel that broadcasts."""
     sizes = [view.stored(axis) for axis in layout]
-    spare = next((place for place, size in enumerate(sizes) if size != 1), len(sizes))
-    skipped = spare if view.value.constant else min(spare, max(len(sizes) - view.value.rank, 0))
+    skipped = next((place for place, size in enumerate(sizes) if size != 1), len(sizes))
+    if not view.value.constant:  # dropping an axis that it stores would take a reshape
+        skipped = min(skipped, max(len(sizes) - view.value.rank, 0))
     return arrange(e, view, layout[skipped:])
 
 
 def common_layout(e: Emitter, views: Sequence[View], including: Collection[int] = ()) -> list[int | None]:
-    """A layout for all of `views` that moves the largest of them least."""
+    """Return a layout for all of `views`, and the axes `including`, that moves the largest view least."""
     leader = max(views, key=lambda v: (not v.value.constant, len(v.varying), v.is_permuted, v.value.rank))
     needed = {*including, *(axis for view in views for axis in view.varying)}
     if needed <= set(leader.layout):
@@ -118,26 +127,29 @@ def common_layout(e: Emitter, views: Sequence[View], including: Collection[int] 
         keeps_spare = leader.rank <= e.profile.preferred_rank(leader.shape)
         return [axis for axis in range(leader.rank) if keeps_spare or axis in needed]
     order = [axis for axis in leader.layout if axis is not None]
-    for axis in sorted(needed - set(order)):
+    for axis in sorted(needed - set(order)):  # each goes behind the nearest lower axis
         earlier = [other for other in order if other < axis]
         order.insert(order.index(max(earlier)) + 1 if earlier else 0, axis)
     return list(order)
 
 
 def with_last(view: View, axis: int) -> list[int | None]:
-    """The layout closest to the view's own that ends with `axis`."""
+    """Return the layout closest to the view's own that ends with `axis`."""
     return [*(other for other in view.layout if other != axis), axis]
 
 
 def runs_of(e: Emitter, shape: Shape, labels: Sequence[Hashable]) -> list[list[int]]:
-    """Axes grouped so that few enough are left for every kernel. Only neighbours with one label merge."""
+    """Return the axes in groups that are few enough for every kernel.
+
+    Only adjacent axes with the same label share a group, and only if the rank is too high.
+    """
     if len(shape) <= e.profile.preferred_rank(shape):
         return [[axis] for axis in range(len(shape))]
     return [list(run) for _, run in itertools.groupby(range(len(shape)), labels.__getitem__)]
 
 
 def merged(e: Emitter, x: Value, runs: Sequence[Sequence[int]]) -> Value:
-    """`x` with one axis for each run. It may lack leading axes."""
+    """Return `x` with one axis for each run. It may lack leading axes."""
     if all(len(run) == 1 for run in runs):
         return x
     shape = (1,) * (runs[-1][-1] + 1 - x.rank) + x.shape
@@ -145,13 +157,17 @@ def merged(e: Emitter, x: Value, runs: Sequence[Sequence[int]]) -> Value:
 
 
 def reshape(e: Emitter, view: View, shape: Sequence[Size]) -> View:
-    """Keeps the stored order, and what is repeated, wherever the axes that merge allow it."""
+    """Return the view with another shape.
+
+    It keeps the stored order, and what is broadcast, wherever the axes that merge allow that.
+    """
     shape = tuple(shape)
     groups = _matching_groups(view, shape)
-    if all(len(old) == len(new) == 1 for old, new in groups):
+    if all(len(old) == len(new) == 1 for old, new in groups):  # only axes of size 1 come or go
         kept = view.transposed([old[0] for old, _ in groups])
         return kept.broadcast(shape, [new[0] for _, new in groups])
     order = view.varying
+    # A group that is broadcast as a whole stays so, and needs no stored axis.
     groups = [(old, new) for old, new in groups if not set(old).isdisjoint(order)]
     if all(_lie_together(old, order) for old, _ in groups):
         x = view.value
@@ -169,12 +185,20 @@ def reshape(e: Emitter, view: View, shape: Sequence[Size]) -> View:
 
 
 def _lie_together(axes: list[int], order: list[int]) -> bool:
-    return axes[0] in order and order[order.index(axes[0]) :][: len(axes)] == axes
+    """Return whether `axes` occur in `order` side by side, and in the same order."""
+    if axes[0] not in order:
+        return False
+    start = order.index(axes[0])
+    return order[start : start + len(axes)] == axes
 
 
 def _matching_groups(view: View, shape: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of old and of new axes that hold the same elements. Axes of size 1 are in none."""
+    """Return the shortest runs of old and of new axes that hold the same elements.
+
+    Axes of size 1 are in none.
+    """
     old = [axis for axis, size in enumerate(view.shape) if size != 1 or view.stored(axis) != 1]
     new = [axis for axis, size in enumerate(shape) if size != 1]
-    old_sizes, new_sizes = [view.shape[axis] for axis in old], [shape[axis] for axis in new]
+    old_sizes = [view.shape[axis] for axis in old]
+    new_sizes = [shape[axis] for axis in new]
     return [(old[a], new[b]) for a, b in matching_runs(old_sizes, new_sizes, operator.eq)]

@@ -17,7 +17,7 @@ SAME, VALID = 0, 1  # the schema's Padding
 
 
 def image_layout(rank: int) -> list[int | None]:
-    """NHWC for [N, C, H, W]; a signal [N, C, W] is an image of one row."""
+    """Return the NHWC layout of [N, C, H, W]. A signal [N, C, W] is an image of one row."""
     return [0, 2, 3, 1] if rank == 4 else [0, None, 2, 1]
 
 
@@ -32,22 +32,27 @@ class Window:
     dilation: int = 1
 
     def count(self, e: Emitter, size: Size) -> Size:
+        """Return how many windows there are along an axis of `size`."""
         count = window_count(size, self.kernel, self.stride, self.low, self.high, self.dilation)
         return e.env.simplify(count)
 
     def pads_as_same(self, e: Emitter, size: Size) -> bool:
-        """Whether LiteRT's own SAME padding gives these windows at every size."""
+        """Return whether LiteRT's own SAME padding gives these windows at every size."""
         count = ceildiv(size, self.stride)
         total = maximum((count - 1) * self.stride + window_extent(self.kernel, self.dilation) - size, 0)
         return e.env.equal(self.count(e, size), count) and e.env.equal(floordiv(total, 2), self.low)
 
 
 def image_windows(*lists: Sequence[Size]) -> list[Window]:
-    """The windows along height and width, from one list for each field of `Window`."""
-    return [Window(), *(Window(*fields) for fields in zip(*lists, strict=True))][-2:]
+    """Return the windows along height and width, from one list for each field of `Window`."""
+    windows = [Window(*fields) for fields in zip(*lists, strict=True)]
+    if len(windows) == 1:  # a signal has one row
+        windows.insert(0, Window())
+    return windows
 
 
 def window_shape(e: Emitter, image: Value, windows: Sequence[Window], channels: Size) -> tuple[Size, ...]:
+    """Return the NHWC shape of the result of sliding `windows` over `image`."""
     counts = (window.count(e, size) for window, size in zip(windows, image.shape[1:3], strict=True))
     return (image.shape[0], *counts, channels)
 
@@ -61,7 +66,10 @@ def pads_as_same(e: Emitter, image: Value, windows: Sequence[Window]) -> bool:
 def before_same_padding(
     c: Legalizer, x: Tensor, fill: float, windows: Sequence[Window]
 ) -> tuple[Value, list[Window]] | None:
-    """The image that `x` pads, if that is LiteRT's own SAME padding, which depends on the size."""
+    """Return the image that `x` pads and its windows, or None unless that is SAME padding.
+
+    LiteRT then pads by itself, by an amount that depends on the size.
+    """
     pad = x.made_by("pad")
     if pad is None or splat_value(pad.operands[1]) != fill or any(w.low or w.high for w in windows):
         return None
@@ -75,6 +83,7 @@ def before_same_padding(
 
 
 def padded(e: Emitter, image: Value, windows: Sequence[Window], fill: Value | None = None) -> Value:
+    """Return `image` padded with `fill` as the windows ask, and cropped where their padding is negative."""
     image = e.pad(image, [(0, 0), *((max(w.low, 0), max(w.high, 0)) for w in windows), (0, 0)], fill)
     crops = {
         axis: (max(-w.low, 0), image.shape[axis] + min(w.high, 0), 1)
