@@ -34,8 +34,8 @@ def size_in(sizes: SizeEnv, x: Tensor, known: Mapping[Tensor, Size] = {}) -> Siz
         return None
 
 
-def is_ruler(x: Tensor) -> bool:
-    """Whether the elements of `x`, in order, are 0, 1, 2..."""
+def is_iota(x: Tensor) -> bool:
+    """Return whether the elements of `x`, in order, are 0, 1, 2 and so on."""
     while x.element in (INT32, INT64) and (op := x.made_by("convert", "reshape", "broadcast_in_dim", "iota")):
         if op.name == "iota":
             return True

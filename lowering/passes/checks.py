@@ -15,9 +15,12 @@ def _holds_weights(op: Op) -> bool:
 
 
 def light_checks(module: Module) -> Module | None:
-    """The checks that need none of the large weights, since those would take a run of the whole model."""
-    heavy: set[Tensor] = set()
-    unbound: set[str] = set()
+    """Return a module of the checks that need no large weight, or None if there are no such checks.
+
+    The others would take a run of the whole model.
+    """
+    heavy: set[Tensor] = set()  # the results of the ops that are left out
+    unbound: set[str] = set()  # the Dims that those would have bound
     ops = []
     for op in module.main.ops:
         nested = [op, *(inner for region in op.regions for inner in region.walk())]
@@ -25,10 +28,12 @@ def light_checks(module: Module) -> Module | None:
         names = names_in(*(size for shape in shapes for size in shape))
         if _holds_weights(op) or not heavy.isdisjoint(inputs_of(op)) or not unbound.isdisjoint(names):
             heavy.update(op.results)
-            unbound.update([op.attributes["name"]] if op.name == "bind_size" else [])
+            if op.name == "bind_size":
+                unbound.add(op.attributes["name"])
         else:
             ops.append(op)
-    if (first := next((op for op in ops if op.name == "check"), None)) is None:
+    first = next((op for op in ops if op.name == "check"), None)
+    if first is None:
         return None
     main = Graph(module.main.parameters, ops, list(first.operands))  # a signature needs a result
     main.prune()

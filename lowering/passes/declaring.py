@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from lowering.ir import Module
-from lowering.passes.refine import respell
+from lowering.passes.refine import replace_dims
 from shape_inference import (
     DimRange,
     ExportError,
@@ -31,7 +31,7 @@ _BATCH, _LENGTH, _VOLUME_SIDE = 2, 128, 16  # the sizes of a made-up example
 
 
 def in_terms_of(old: Size, new: Size) -> tuple[str, Size] | None:
-    """The Dim in `old`, and the value that makes `old` equal `new`."""
+    """Return the Dim in `old` and the value of it that makes `old` equal `new`, or None if there is none."""
     if (form := linear_form(old)) is None:
         return None
     name, scale, offset = form
@@ -41,8 +41,12 @@ def in_terms_of(old: Size, new: Size) -> tuple[str, Size] | None:
 
 
 def declare(module: Module, pairs: Sequence[tuple[Size, Size]], ranges: Mapping[str, DimRange]) -> Module:
-    """Each pair has a size of the module, and what that is in the new Dims. `ranges` has those."""
-    old, values = module.sizes, dict[str, Size]()
+    """Return `module` in new Dims, whose ranges are `ranges`.
+
+    Each pair holds a size of the module, and what that size is in the new Dims.
+    """
+    old = module.sizes
+    values: dict[str, Size] = {}  # of the old Dims, in the new ones
     for name, value in filter(None, (in_terms_of(*pair) for pair in pairs)):
         values.setdefault(name, value)
     dims = dict(ranges)
@@ -54,9 +58,9 @@ def declare(module: Module, pairs: Sequence[tuple[Size, Size]], ranges: Mapping[
                 f"the program has another Dim named {name!r}; declare that axis too, or use another name"
             )
         limit = old.dims[name].limit
-        dims[name] = dataclasses.replace(
-            old.dims[name], limit=None if limit is None else substitute(limit, values)
-        )
+        if limit is not None:
+            limit = substitute(limit, values)
+        dims[name] = dataclasses.replace(old.dims[name], limit=limit)
     sizes = SizeEnv(dims.values())
     for before, after in pairs:
         if names_in(after) - names_in(*values.values()) or (isinstance(before, int) and before != after):
@@ -65,9 +69,8 @@ def declare(module: Module, pairs: Sequence[tuple[Size, Size]], ranges: Mapping[
             )
         sizes.require(eq(substitute(before, values), after))
     for requirement in old.requirements:
-        sizes.require(
-            map_sizes(requirement.condition, lambda size: substitute(size, values)), requirement.origin
-        )
+        condition = map_sizes(requirement.condition, lambda size: substitute(size, values))
+        sizes.require(condition, requirement.origin)
     settled = Settlement(sizes, unnamed=old.dims.keys() - values.keys()).run()
     if settled.refusals:
         raise ExportError(
@@ -75,7 +78,7 @@ def declare(module: Module, pairs: Sequence[tuple[Size, Size]], ranges: Mapping[
         )
     values = settled.replaced | {name: substitute(size, settled.replaced) for name, size in values.items()}
     shapes = [tuple(substitute(size, values) for size in x.shape) for x in module.main.parameters]
-    return respell(module, _with_examples(settled.sizes, shapes), values)
+    return replace_dims(module, _with_examples(settled.sizes, shapes), values)
 
 
 def _narrow(dims: dict[str, DimRange], old: DimRange, value: Size) -> None:
@@ -89,25 +92,32 @@ def _narrow(dims: dict[str, DimRange], old: DimRange, value: Size) -> None:
     dim = dims[name]
     least = max(dim.min or 0, ceildiv(int(max(low, 0)) - offset, scale))
     most = dim.max if math.isinf(high) else (int(high) - offset) // scale
-    if (dim.max is not None and most is not None and most < dim.max) or least > min(
-        dim.span[1], math.inf if most is None else most
-    ):
+    exceeds_old = dim.max is not None and most is not None and most < dim.max
+    is_empty = least > dim.span[1] or (most is not None and least > most)
+    if exceeds_old or is_empty:
         raise ExportError(f"the program needs {old}, which {format_size(value)} with {dim} does not keep to")
     dim = dataclasses.replace(dim, min=least, max=most if dim.max is None else dim.max)
     example = dim.example if old.example is None else (old.example - offset) // scale
     dims[name] = dataclasses.replace(dim, example=None if example is None else dim.nearest(example))
 
 
+def _typical_size(axis: int, rank: int) -> int:
+    if axis == 0 and rank > 1:
+        return _BATCH
+    return _LENGTH if rank <= 4 else _VOLUME_SIDE
+
+
 def _with_examples(sizes: SizeEnv, shapes: Sequence[Shape]) -> SizeEnv:
-    """Files are first allocated at the example, and costs are estimated there."""
+    """Return `sizes` with an example for every Dim, at which all requirements hold.
+
+    Files are first allocated at the example, and costs are estimated there.
+    """
     dims = dict(sizes.dims)
     for name, source in find_sources(shapes).items():
-        rank = len(shapes[source.input])
-        wanted = _BATCH if source.axis == 0 < rank - 1 else _LENGTH if rank <= 4 else _VOLUME_SIDE
         if dims[name].example is None:
-            dims[name] = dataclasses.replace(
-                dims[name], example=dims[name].nearest(max(wanted // source.scale, 2))
-            )
+            wanted = _typical_size(source.axis, rank=len(shapes[source.input]))
+            example = dims[name].nearest(max(wanted // source.scale, 2))
+            dims[name] = dataclasses.replace(dims[name], example=example)
     needs = all_of(*(requirement.condition for requirement in sizes.requirements))
     if not SizeEnv(dims.values()).holds_for_example(needs):
         examples = SizeEnv(dims.values()).examples

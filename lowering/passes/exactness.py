@@ -14,7 +14,7 @@ _SAFE_DIVISORS = 1e-37, 1e37  # whose reciprocals neither overflow nor vanish
 
 
 def number_in(x: Tensor) -> np.ndarray | None:
-    """`splat_value`, in the bounded form too."""
+    """Return `splat_value(x)`, which also sees through the ops that the bounded form adds."""
     while op := x.made_by("set_dimension_size"):
         x = op.operands[0]
     return splat_value(x)
@@ -25,40 +25,44 @@ class Exactness:
 
     def __init__(self, graph: Graph, results_matter: bool, is_decomposition: bool = False) -> None:
         self.ops: set[Op] = set()
-        self._counts_comparisons = not is_decomposition  # those inside pick between values that meet there
-        self._approximate: set[Tensor] = set()
-        self._mattering: set[Tensor] = set(graph.results if results_matter else ())
+        # A comparison in a decomposition picks between formulas that agree at the boundary.
+        self._counts_comparisons = not is_decomposition
+        self._approximate: set[Tensor] = set()  # the values that differ from PyTorch's last bit anyway
+        # The values whose last bit something magnifies.
+        self._sensitive: set[Tensor] = set(graph.results if results_matter else ())
         self._summaries: dict[Graph, tuple[bool, bool]] = {}
         self._shifted = {op.results[0]: op for op in graph.walk() if _adds_constant(op)}
-        self._forwards(graph)
-        self._backwards(graph)
+        self._mark_approximate(graph)
+        self._mark_sensitive(graph)
 
     def _summary(self, body: Graph) -> tuple[bool, bool]:
-        """Whether a decomposition approximates, and whether it magnifies."""
+        """Return whether a decomposition approximates, and whether it magnifies."""
         if body not in self._summaries:
             approximates = any(op.has(Trait.APPROXIMATES) for op in body.walk())
-            self._summaries[body] = approximates, any(op.has(Trait.MAGNIFIES) for op in body.walk())
+            magnifies = any(op.has(Trait.MAGNIFIES) for op in body.walk())
+            self._summaries[body] = approximates, magnifies
         return self._summaries[body]
 
-    def _forwards(self, graph: Graph) -> None:
+    def _mark_approximate(self, graph: Graph) -> None:
         for op in graph.ops:
             if op.name == "composite":
                 is_approximate = self._summary(op.regions[0])[0]
             else:
                 is_approximate = op.has(Trait.APPROXIMATES)
                 for region in op.regions:
-                    self._forwards(region)
+                    self._mark_approximate(region)
             is_rounded = op.has(Trait.MAGNIFIES)
-            if is_approximate or not (is_rounded or self._approximate.isdisjoint(op.operands)):
+            reads_approximate = not self._approximate.isdisjoint(op.operands)
+            if is_approximate or (reads_approximate and not is_rounded):
                 self._approximate.update(x for x in op.results if x.is_float)
 
-    def _backwards(self, graph: Graph) -> None:
+    def _mark_sensitive(self, graph: Graph) -> None:
         for op in reversed(graph.ops):
-            matters = not self._mattering.isdisjoint(op.results)
+            matters = not self._sensitive.isdisjoint(op.results)
             if op.name in ("if", "while"):
                 self._through_regions(op, matters)
             elif self._magnifies(op) or (matters and not op.has(Trait.MIXES)):
-                self._mattering.update(x for x in op.operands if x.is_float)
+                self._sensitive.update(x for x in op.operands if x.is_float)
             if op.name == "composite" and matters:
                 self.ops.add(op)
             elif op.has(Trait.ROUNDS) and op.results[0].is_float:
@@ -68,16 +72,18 @@ class Exactness:
                 self._keep_constants(op)
 
     def _through_regions(self, op: Op, matters: bool) -> None:
+        """Mark the values in an `if` or a `while`. One that a loop carries also matters a step earlier."""
         for region in op.regions:
-            self._backwards(region)
+            self._mark_sensitive(region)
         carried = [x for region in op.regions for x in region.parameters]
-        if matters or not self._mattering.isdisjoint(carried):
+        if matters or not self._sensitive.isdisjoint(carried):
             for region in op.regions:
-                self._mattering.update(x for x in region.results if x.is_float)
-                self._backwards(region)
-            self._mattering.update(x for x in op.operands if x.is_float)
+                self._sensitive.update(x for x in region.results if x.is_float)
+                self._mark_sensitive(region)
+            self._sensitive.update(x for x in op.operands if x.is_float)
 
     def _magnifies(self, op: Op) -> bool:
+        """Return whether `op` can turn a change in the last bit of an operand into a large one."""
         if op.name == "composite":
             return self._summary(op.regions[0])[1]
         if op.name == "convert":
@@ -88,7 +94,10 @@ class Exactness:
         return self._counts_comparisons and len(set(op.operands)) > 1 and all(map(math.isfinite, bounds))
 
     def _keep_constants(self, op: Op) -> None:
-        """These need no magnifier: `x + 2**23 - 2**23` rounds, and `1 / 3e38` is too small for a float."""
+        """Mark arithmetic on constants that XLA would change by more than a last bit.
+
+        For example, `x + 2**23 - 2**23` rounds, and `1 / 3e38` is too small for a float.
+        """
         if op.name == "divide" and (divisor := number_in(op.operands[1])) is not None:
             if not _SAFE_DIVISORS[0] < abs(float(divisor)) < _SAFE_DIVISORS[1]:
                 self.ops.add(op)

@@ -1,4 +1,4 @@
-"""Finding GELU where a model spells it out, in whatever order it multiplies."""
+"""Finding GELU where a model writes out its formula, in whatever order it multiplies."""
 
 import math
 from collections import defaultdict
@@ -16,24 +16,28 @@ _PATTERNS = Patterns()
 
 
 def find_gelus(module: Module) -> Module:
-    if not any(op.name == "multiply" and spelt_gelu(op.results[0]) for op in module.main.walk()):
+    """Return `module` with each written-out GELU replaced by the composite."""
+    if not any(op.name == "multiply" and match_gelu(op.results[0]) for op in module.main.walk()):
         return module
     return Rewriter(Builder(module.sizes), _PATTERNS).run(module)
 
 
 @_PATTERNS.on("multiply")
 def _as_composite(r: Rewriter, op: Op, *operands: Tensor) -> Tensor | None:
-    found = spelt_gelu(op.results[0])
-    return activations.gelu(r.b, r.values[found[0]], found[1]) if found else None
+    found = match_gelu(op.results[0])
+    if found is None:
+        return None
+    x, approximate = found
+    return activations.gelu(r.b, r.values[x], approximate)
 
 
-def spelt_gelu(result: Tensor) -> tuple[Tensor, bool] | None:
-    """If `result` is x / 2 * (1 + gate(x)), then x, and whether the gate is the approximate one."""
-    gate = _find_gate(result, 3) if result.element == FLOAT32 else None
+def match_gelu(result: Tensor) -> tuple[Tensor, bool] | None:
+    """Return `x` and whether the gate is the approximate one, if `result` is `x / 2 * (1 + gate(x))`."""
+    gate = _find_gate(result, depth=3) if result.element == FLOAT32 else None
     if gate is None or gate.op is None:
         return None
     (argument,) = gate.op.operands
-    for x in _ancestors(argument, 4):
+    for x in _ancestors(argument, depth=4):
         outer, inner = (_expanded(y, x, gate, _MOST_DEPTH) for y in (result, argument))
         wanted = {(power, 0): factor for power, factor in _GATES[gate.op.kind].items()}
         if _matches(outer, {(1, 0): 0.5, (1, 1): 0.5}) and _matches(inner, wanted):
@@ -42,7 +46,7 @@ def spelt_gelu(result: Tensor) -> tuple[Tensor, bool] | None:
 
 
 def _ancestors(x: Tensor, depth: int) -> list[Tensor]:
-    """What `x` is made from by sums and products, up to `depth` ops back."""
+    """Return what `x` is made from by sums and products, up to `depth` ops back."""
     if not depth or not (op := x.made_by("add", "divide", "multiply", "negate")):
         return []
     return [y for operand in op.operands for y in (operand, *_ancestors(operand, depth - 1))]
@@ -53,14 +57,18 @@ def _find_gate(x: Tensor, depth: int) -> Tensor | None:
 
 
 def _expanded(y: Tensor, x: Tensor, gate: Tensor, depth: int) -> _Polynomial | None:
+    """Return `y` multiplied out as a polynomial in `x` and `gate`, or None if it is not one."""
     if y is x or y is gate:
         return {(int(y is x), int(y is gate)): 1.0}
     if (number := splat_value(y)) is not None:
         return {(0, 0): float(number)}
-    if not (operands := _ancestors(y, 1)) or not depth:
+    operands = _ancestors(y, depth=1)
+    if not operands or not depth:
         return None
     terms = [_expanded(operand, x, gate, depth - 1) for operand in operands]
-    left, right = [*terms, {(0, 0): -1.0}] if y.made_by("negate") else terms
+    if y.made_by("negate"):  # a product with -1
+        terms.append({(0, 0): -1.0})
+    left, right = terms
     if left is None or right is None:
         return None
     if y.made_by("add"):

@@ -19,10 +19,13 @@ def has_scales(module: Module) -> bool:
 class _Unrounder(Rewriter):
     def __init__(self, module: Module) -> None:
         super().__init__(Builder(module.sizes), _PATTERNS)
-        self.users, self.results = module.main.users(), module.main.results
+        self.users = module.main.users()
+        self.results = module.main.results
         self.has_changed = False
 
     def only_multiplies(self, x: Tensor) -> bool:
+        """Return whether only matrix products and convolutions read `x`."""
+
         def is_product(op: Op) -> bool:
             if op.name in ("reshape", "transpose"):
                 return self.only_multiplies(op.results[0])
@@ -32,7 +35,12 @@ class _Unrounder(Rewriter):
 
 
 def _comes_from(y: Tensor, x: Tensor, depth: int) -> bool:
-    return y is x or bool(depth and y.op and any(_comes_from(each, x, depth - 1) for each in y.op.operands))
+    """Return whether `y` is computed from `x` within `depth` ops."""
+    if y is x:
+        return True
+    if depth == 0 or y.op is None:
+        return False
+    return any(_comes_from(each, x, depth - 1) for each in y.op.operands)
 
 
 @_PATTERNS.on(DEQUANTIZE)
@@ -41,20 +49,20 @@ def _unrounded(r: _Unrounder, op: Op, *operands: Tensor) -> Tensor | None:
     if not rounding or rounding.operands[1:] != op.operands[1:] or not r.only_multiplies(op.results[0]):
         return None
     x, scale, _ = rounding.operands
-    if rounding.attributes["high"] - rounding.attributes["low"] < 254 or not _comes_from(
-        scale, x, _MOST_DEPTH
-    ):
+    has_8_bits = rounding.attributes["high"] - rounding.attributes["low"] >= 254
+    if not has_8_bits or not _comes_from(scale, x, _MOST_DEPTH):
         return None
     r.has_changed = True
     return r.values[x]
 
 
 def without_dynamic_rounding(module: Module) -> Module | None:
-    """If layers round their inputs to 8 bits by each call's range, the module without that.
+    """Return `module` without the rounding of layers' inputs to 8 bits by each call's range, or None.
 
-    A dynamic-range kernel does it by itself.
+    None means that it has no such rounding. A dynamic-range kernel does it by itself.
     """
     if not rounds_tensors(module):
         return None
-    new = (rewriter := _Unrounder(module)).run(module)
+    rewriter = _Unrounder(module)
+    new = rewriter.run(module)
     return new if rewriter.has_changed else None

@@ -26,7 +26,9 @@ def _known_product(r: _Refiner, op: Op, *operands: Tensor) -> list[Tensor] | Non
 
 @_PATTERNS.on("bind_size")
 def _known_count(r: _Refiner, op: Op, count: Tensor) -> list[Tensor] | None:
-    if (name := op.attributes["name"]) not in r.dims:
+    """Drop the binding of a Dim that is given a value, or whose value has become a constant."""
+    name = op.attributes["name"]
+    if name not in r.dims:
         low, high = r.b.sizes.dims[name].span
         if (value := splat_value(count)) is None or not low <= value <= high:
             return None
@@ -36,17 +38,17 @@ def _known_count(r: _Refiner, op: Op, count: Tensor) -> list[Tensor] | None:
 
 
 def refine(module: Module, values: Mapping[str, Size]) -> Module:
-    """`module` with these Dims replaced, by numbers or by sizes in the other Dims."""
+    """Return `module` with these Dims replaced, by numbers or by sizes in the other Dims."""
     return _Refiner(module.sizes.substituted(values), values).run(module) if values else module
 
 
 def redeclare(module: Module, sizes: SizeEnv, values: Mapping[str, Size]) -> Module:
-    """`module` for the narrower `sizes`, which lack the Dims that `values` replaces."""
+    """Return `module` for the narrower `sizes`, which lack the Dims that `values` replaces."""
     if sizes.dims == module.sizes.dims:
         return dataclasses.replace(module, sizes=sizes)
-    return respell(module, sizes, values)
+    return replace_dims(module, sizes, values)
 
 
-def respell(module: Module, sizes: SizeEnv, values: Mapping[str, Size]) -> Module:
-    """`module`, with each Dim in `values` replaced at once by a size in the Dims of `sizes`."""
+def replace_dims(module: Module, sizes: SizeEnv, values: Mapping[str, Size]) -> Module:
+    """Return `module` with all Dims in `values` replaced at once, by sizes in the Dims of `sizes`."""
     return _Refiner(sizes, values).run(module)

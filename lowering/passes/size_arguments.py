@@ -16,8 +16,11 @@ _PATTERNS = Patterns()
 
 
 class SizeTensors(SizeArithmetic[Tensor]):
+    """Computes sizes as int64 scalars, from the Dims in `dims`. Each size is computed once."""
+
     def __init__(self, b: Builder, sizes: SizeEnv) -> None:
-        self.b, self.sizes = b, sizes
+        self.b = b
+        self.sizes = sizes
         self.dims: dict[str, Tensor] = {}  # int64 scalars
         self._known: dict[Size, Tensor] = {}
 
@@ -46,12 +49,14 @@ class _SizeArguments(Rewriter):
 
 @_PATTERNS.on("size")
 def _from_arguments(r: _SizeArguments, op: Op) -> Tensor | None:
-    if names_in(size := op.attributes["size"]).isdisjoint(r.scalars.dims):
+    size = op.attributes["size"]
+    if names_in(size).isdisjoint(r.scalars.dims):
         return None
     return r.b.convert(r.scalars.size(size), op.results[0].element)
 
 
 def _structural_names(module: Module) -> set[str]:
+    """Return the Dims that must be known to compile `module`, such as those in its shapes."""
     sizes = [size for x in module.main.parameters for size in x.shape]
     sizes += [dim.limit for dim in module.sizes.dims.values() if dim.limit is not None]
     for op in module.main.walk():
@@ -64,8 +69,9 @@ def _structural_names(module: Module) -> set[str]:
 
 
 def sizes_as_arguments(module: Module) -> Module:
-    """`module` with an extra int64 parameter for each Dim that shapes nothing, under the Dim's name."""
-    structural, dims = _structural_names(module), module.sizes.dims
+    """Return `module` with an extra int64 parameter, named after it, for each Dim that shapes nothing."""
+    structural = _structural_names(module)
+    dims = module.sizes.dims
     names = [name for name, dim in dims.items() if name not in structural and not dim.value_dependent]
     if not names:
         return module

@@ -5,8 +5,9 @@ from shape_inference import DimRange, names_in, substitute
 
 
 def unbounded_stages(module: Module) -> list[tuple[DimRange, Module]]:
-    """Each such Dim, in order, with the part of `module` that computes its value."""
-    main, examples = module.main, module.sizes.examples
+    """Return each such Dim, in order, with the part of `module` that computes its value."""
+    main = module.main
+    examples = module.sizes.examples
     if len(examples) == len(module.sizes.dims):
         return []
     sizes = module.sizes.substituted(examples)
@@ -17,6 +18,7 @@ def unbounded_stages(module: Module) -> list[tuple[DimRange, Module]]:
     for position, op in enumerate(main.ops):
         name = op.attributes["name"] if op.name == "bind_size" else ""
         if name in unbounded and sizes.dims[name].max is None:
-            (prefix := Graph(main.parameters, main.ops[:position], list(op.operands))).prune()
+            prefix = Graph(main.parameters, main.ops[:position], list(op.operands))
+            prefix.prune()
             stages.append((module.sizes.dims[name], Module.bare(prefix, module.sizes)))
     return stages

@@ -25,7 +25,9 @@ class _Unroller(Rewriter):
 
     @contextmanager
     def speculating(self, is_needed: bool = True) -> Iterator[None]:
-        outer, self.is_speculating = self.is_speculating, self.is_speculating or is_needed
+        """Treat the ops within as ones that the source may skip, so that they must not fail."""
+        outer = self.is_speculating
+        self.is_speculating = outer or is_needed
         try:
             yield
         finally:
@@ -41,38 +43,47 @@ def _both_sides(r: _Unroller, op: Op, test: Tensor) -> list[Tensor]:
     return [r.b.select(test, x, y) for x, y in zip(*sides, strict=True)]
 
 
-def _ending(b: Builder, test: Tensor) -> Condition | None:
-    """A condition on sizes under which `test` is false."""
+def _exit_condition(b: Builder, test: Tensor) -> Condition | None:
+    """Return a condition on sizes under which `test` is false, or None if none is known."""
     if (known := splat_value(test)) is not None:
         return eq(int(known), 0)
     if op := test.made_by("and"):
-        parts = [part for x in op.operands if (part := _ending(b, x)) is not None]
+        parts = [part for x in op.operands if (part := _exit_condition(b, x)) is not None]
         return any_of(*parts) if parts else None
     if op := test.made_by("compare"):
         x, y = (size_in(b.sizes, each) for each in op.operands)
-        return None if x is None or y is None else negate(COMPARE_SIZES[op.attributes["direction"]](x, y))
+        if x is not None and y is not None:
+            return negate(COMPARE_SIZES[op.attributes["direction"]](x, y))
     return None
 
 
 def _as_size(b: Builder, x: Tensor, otherwise: Tensor) -> Tensor:
+    """Return `x` as a `size` op if it is a scalar that the sizes decide, and else `otherwise`."""
     size = size_in(b.sizes, x) if not x.rank else None
     return otherwise if size is None else b.size(size, x.element)
 
 
 @_PATTERNS.on("while")
 def _steps(r: _Unroller, op: Op, *start: Tensor) -> Sequence[Tensor] | None:
-    """Counters go on counting after the loop has ended, so that the next test can still be read."""
-    b, (test, step) = r.b, op.regions
-    results, carried, is_active = list(start), list(start), b.constant(True, BOOL)
+    """Unroll a loop, or return None if its end is not proved within `MOST_STEPS`.
+
+    Counters go on counting after the loop has ended, so that the next test can still be read.
+    """
+    b = r.b
+    test, step = op.regions
+    results = list(start)  # which keep their values once the loop has ended
+    carried = list(start)
+    is_active = b.constant(True, BOOL)
     for _ in range(MOST_STEPS + 1):
         (goes_on,) = r.inline(test, carried)
-        if (ending := _ending(b, goes_on)) is None:
+        exit_condition = _exit_condition(b, goes_on)
+        if exit_condition is None:
             return None
-        if b.sizes.proves(ending):
+        if b.sizes.proves(exit_condition):
             return results
-        if not (goes_on.made_by("compare") and b.sizes.proves(negate(ending))):
+        if not (goes_on.made_by("compare") and b.sizes.proves(negate(exit_condition))):
             is_active = is_active & goes_on
-        with r.speculating(splat_value(is_active) is None):
+        with r.speculating(is_needed=splat_value(is_active) is None):
             stepped = r.inline(step, carried)
         results = [b.select(is_active, new, old) for new, old in zip(stepped, results, strict=True)]
         carried = [_as_size(b, new, kept) for new, kept in zip(stepped, results, strict=True)]
@@ -81,7 +92,9 @@ def _steps(r: _Unroller, op: Op, *start: Tensor) -> Sequence[Tensor] | None:
 
 @_PATTERNS.on("take")
 def _safe_take(r: _Unroller, op: Op, x: Tensor, indices: Tensor) -> Tensor | None:
-    b, axis = r.b, op.attributes["axis"]
+    """Clamp the indices of a take that the source may skip. Elsewhere a known index becomes a slice."""
+    b = r.b
+    axis = op.attributes["axis"]
     if r.is_speculating:
         return b.take(x, b.maximum(b.minimum(indices, x.shape[axis] - 1), 0), axis)
     place = size_in(b.sizes, indices) if not indices.rank else None
@@ -105,20 +118,22 @@ def _safe_division(r: _Unroller, op: Op, x: Tensor, y: Tensor) -> Sequence[Tenso
 
 @_PATTERNS.on("dynamic_update_slice")
 def _row_written(r: _Unroller, op: Op, x: Tensor, row: Tensor, *starts: Tensor) -> Tensor | None:
-    """A loop that collects its results would copy them all at each step. Joined rows are copied once."""
-    b, place = r.b, size_in(r.b.sizes, starts[0])
+    """Collect a loop's rows in one concatenation, where an update would copy them all at each step."""
+    b = r.b
+    place = size_in(b.sizes, starts[0])
     if not (isinstance(place, int) and is_static(x.shape[0]) and row.shape == (1, *x.shape[1:])):
         return None
     if x not in r.rows and (splat_value(x) is None or x.shape[0] > MOST_STEPS):
         return None
     rows = [*(r.rows.get(x) or [b.slice_axis(x, 0, 0, 1)] * x.shape[0])]
     rows[min(max(place, 0), len(rows) - 1)] = row
-    r.rows[result := b.concatenate(rows, 0)] = rows
+    result = b.concatenate(rows, 0)
+    r.rows[result] = rows
     return result
 
 
 def without_control_flow(module: Module) -> Module:
-    """A loop stays if no size bounds it to `MOST_STEPS`."""
+    """Return `module` without `if` and `while`. A loop stays if no size bounds it to `MOST_STEPS`."""
     if not any(op.name in ("if", "while") for op in module.main.walk()):
         return module
     return _Unroller(Builder(module.sizes)).run(module)

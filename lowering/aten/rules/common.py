@@ -8,7 +8,7 @@ import torch
 
 from lowering.aten.registry import Rule, aten
 from lowering.ir import Builder, Tensor
-from lowering.ir.elements import is_ruler, size_in
+from lowering.ir.elements import is_iota, size_in
 from shape_inference import Shape, Size, le
 
 
@@ -74,7 +74,7 @@ def batched(b: Builder, x: Tensor, rank: int, compute: Callable[[Tensor], Tensor
 
 def checked_index(b: Builder, index: Tensor, size: Size, from_end: bool = False) -> Tensor:
     """`index` as int32 within `size`. The call fails if any is outside; `from_end` admits negative ones."""
-    if is_ruler(index) and b.sizes.proves(le(index.numel, size)):
+    if is_iota(index) and b.sizes.proves(le(index.numel, size)):
         return b.convert(index, torch.int32)
     if index.dtype != torch.int64:
         index = b.convert(index, torch.int32)

@@ -17,7 +17,7 @@ from lowering.mlir.foreign.attention import as_attention
 from lowering.mlir.foreign.importer import Importer
 from lowering.mlir.foreign.ops.reductions import as_images, sliding_axes
 from lowering.mlir.foreign.syntax import Source, parse
-from lowering.passes.gelu import find_gelus, spelt_gelu
+from lowering.passes.gelu import find_gelus, match_gelu
 from lowering.passes.matching import Seen, match
 from lowering.passes.rewriter import Patterns, Rewriter
 from shape_inference import product
@@ -116,7 +116,7 @@ def _gelu_by_erfc(r: Rewriter, op: Op, *operands: Tensor) -> Tensor | None:
             and last.operands[2].made_by("select")
         )
         found = match(_spelt_erfc, gate, FLOAT32) if may_be_erfc else None
-        if found and (spelt := spelt_gelu(half * (1 + erf(r.b, -found[0])))):
+        if found and (spelt := match_gelu(half * (1 + erf(r.b, -found[0])))):
             return activations.gelu(r.b, *spelt)
     return None
 

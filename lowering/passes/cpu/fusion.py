@@ -15,6 +15,7 @@ define("optimization_barrier", 1, "", Trait.COPIES)
 
 
 def _must_be_stored(op: Op, users: list[Op]) -> bool:
+    """Return whether the result of a `pad` or a `dot_general` needs a barrier."""
     (result,) = op.results
     if op.name == "pad":  # else each tap of a depthwise convolution tests for the edges
         return len(users) > 1 and result.numel >= _LEAST
@@ -24,18 +25,20 @@ def _must_be_stored(op: Op, users: list[Op]) -> bool:
 
 
 def _read_often(op: Op) -> list[Tensor]:
-    """The operands that `op` reads many times over, if any."""
+    """Return the operands whose elements `op` reads many times over."""
     if op.name not in ("broadcast_in_dim", "take"):
         return []
-    x, (result,) = op.operands[-1], op.results
+    x = op.operands[-1]
+    (result,) = op.results
     return [x] if x.numel > 1 and result.numel >= max(_LEAST, 8 * x.numel) else []
 
 
 def _worth_keeping(main: Graph) -> set[Tensor]:
+    """Return the tensors that are cheaper to store than to compute again in each of their users."""
     users = main.users()
     kept: set[Tensor] = set()
     reads: dict[Tensor, frozenset[Tensor]] = {}  # the stored arrays of its own size that a fused value reads
-    computed: set[Tensor] = set()
+    computed: set[Tensor] = set()  # the fused values that take arithmetic, and not only moves
     for op in main.ops:
         kept.update(computed.intersection(_read_often(op)))
         if op.name == "broadcast_in_dim":
@@ -56,13 +59,17 @@ def _worth_keeping(main: Graph) -> set[Tensor]:
 
 
 def limit_fusion(module: Module) -> Module:
-    """`module` is static. The result is only for the writer, since no other rewrite knows a barrier."""
-    main, ops = module.main, []
-    kept, guarded = _worth_keeping(main), dict[Tensor, Tensor]()
+    """Return the static `module` with barriers. Only the writer can take it: no other pass knows them."""
+    main = module.main
+    kept = _worth_keeping(main)
+    guarded: dict[Tensor, Tensor] = {}  # the result of each kept tensor's barrier
+    ops = []
     for op in main.ops:
         ops.append(dataclasses.replace(op, operands=tuple(guarded.get(x, x) for x in op.operands)))
         for x in kept.intersection(op.results):
-            ops.append(barrier := Op("optimization_barrier", (x,), {}, op.location))
-            barrier.results = (guarded.setdefault(x, Tensor(x.element, x.shape, x.builder, barrier)),)
+            barrier = Op("optimization_barrier", (x,), {}, op.location)
+            guarded[x] = Tensor(x.element, x.shape, x.builder, barrier)
+            barrier.results = (guarded[x],)
+            ops.append(barrier)
     results = [guarded.get(x, x) for x in main.results]
     return dataclasses.replace(module, main=Graph(main.parameters, ops, results))

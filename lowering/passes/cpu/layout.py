@@ -25,9 +25,11 @@ class _ChannelsLast(Rewriter):
         self.held: set[Tensor] = set()
 
     def last(self, x: Tensor) -> Tensor:
+        """Return `x` with its channels last. For a held value this cancels its transpose."""
         return self.b.transpose(x, _to_last(x.rank)) if x.rank else x
 
     def hold(self, x: Tensor) -> Tensor:
+        """Return the channels-last `x` in PyTorch's order, by a transpose that its users can undo."""
         order = (0, x.rank - 1, *range(1, x.rank - 1))
         shape = tuple(x.shape[axis] for axis in order)
         # Not by `transpose`, which would cancel one that is meant to stay.
@@ -40,7 +42,8 @@ class _ChannelsLast(Rewriter):
 def _on_any_layout(r: _ChannelsLast, op: Op, *operands: Tensor) -> Tensor | None:
     if r.held.isdisjoint(operands):
         return None
-    attributes, order = dict(op.attributes), _to_last(operands[0].rank)
+    attributes = dict(op.attributes)
+    order = _to_last(operands[0].rank)
     attributes.update({key: [attributes[key][axis] for axis in order] for key in op.definition.per_axis})
     if op.name == "concatenate":
         attributes["axis"] = order.index(attributes["axis"])
@@ -56,8 +59,13 @@ def _take(r: _ChannelsLast, op: Op, x: Tensor, indices: Tensor) -> Tensor | None
 
 
 def _take_rows(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """XLA gathers along the first axis only, and would transpose the operand and the result to get there."""
-    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    """Return a take along `axis` as one along the first axis.
+
+    XLA gathers only along that, and would transpose the operand and the result to get there.
+    """
+    before = x.shape[:axis]
+    length = x.shape[axis]
+    after = x.shape[axis + 1 :]
     count = math.prod(before)
     if count == 1 or not after or not x.numel:
         return b.take(x, indices, axis)
@@ -77,7 +85,8 @@ def _reshape(r: _ChannelsLast, op: Op, x: Tensor) -> Tensor | None:
 
 @_PATTERNS.on("reduce")
 def _reduce(r: _ChannelsLast, op: Op, x: Tensor) -> Tensor | None:
-    axes, order = op.attributes["axes"], _to_last(x.rank)
+    axes = op.attributes["axes"]
+    order = _to_last(x.rank)
     if x not in r.held or 1 in axes:
         return None
     result = r.b.reduce(r.last(x), op.attributes["combiner"], list(map(order.index, axes)))
@@ -86,8 +95,10 @@ def _reduce(r: _ChannelsLast, op: Op, x: Tensor) -> Tensor | None:
 
 @_PATTERNS.on("dot_general")
 def _weight_first(r: _ChannelsLast, op: Op, x: Tensor, weight: Tensor) -> Tensor | None:
-    """XLA repacks the second operand on each run, so for a few rows that had better not be the weight."""
-    b, axes, (result,) = r.b, op.attributes, op.results
+    """Put the weight first in a product with few rows, since XLA repacks the second operand on each run."""
+    b = r.b
+    axes = op.attributes
+    (result,) = op.results
     if weight.rank != 2 or axes["lhs_batch"] or axes["lhs_contract"] != (x.rank - 1,):
         return None
     is_transposed = weight.made_by("transpose") is not None
@@ -123,7 +134,10 @@ def _is_swapped(x: Tensor) -> bool:
 
 
 def _as_kernel_gradient(r: _ChannelsLast, op: Op, x: Tensor, grad: Tensor) -> Tensor | None:
-    """With few pixels, transposing the result would cost more than gathering the patches."""
+    """Return the gradient of a kernel as a product of patches, or None if `op` is not a small one.
+
+    With few pixels, transposing the result would cost more than gathering the patches.
+    """
     _, features, *extent = op.results[0].shape
     is_small = math.prod(extent) <= _MOST_TAPS and grad.numel <= _PIXELS_PER_CHANNEL * features**2
     if not (is_small and _is_plain(op) and all(map(_is_swapped, op.operands))):
@@ -133,7 +147,10 @@ def _as_kernel_gradient(r: _ChannelsLast, op: Op, x: Tensor, grad: Tensor) -> Te
 
 
 def _by_taps(r: _ChannelsLast, op: Op, x: Tensor, kernel: Tensor) -> Tensor | None:
-    b, groups, (features, channels, *extent) = r.b, op.attributes["groups"], kernel.shape
+    """Return the convolution, channels last, from slices and products, or None if XLA's own is faster."""
+    b = r.b
+    groups = op.attributes["groups"]
+    features, channels, *extent = kernel.shape
     if math.prod(extent) > _MOST_TAPS:
         return None
     if channels == 1 and groups == features:
@@ -145,12 +162,12 @@ def _by_taps(r: _ChannelsLast, op: Op, x: Tensor, kernel: Tensor) -> Tensor | No
     is_prepared = kernel.made_by("transpose") is not None  # by `hoist_weights`
     spares_transpose = not is_prepared and op.results[0].numel <= features**2
     if _is_plain(op) and (math.prod(extent) == 1 or spares_transpose):
-        return products.patches_first(b, op, r.last(x), kernel, is_prepared)
+        return products.patches_first(b, op, r.last(x), kernel, is_prepared=is_prepared)
     return None
 
 
 def lay_out_for_cpu(module: Module) -> Module:
-    """`module` is static, and has no composites."""
+    """Return `module` in the layouts that XLA's CPU runs best. It must be static, without composites."""
     if not any(op.name in ("convolution", "dot_general") for op in module.main.walk()):
         return module
     return _ChannelsLast(module.sizes).run(module)

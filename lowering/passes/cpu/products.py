@@ -14,11 +14,12 @@ def _places(extent: Sequence[int]) -> Iterator[tuple[int, ...]]:
 
 def _padded(b: Builder, op: Op, x: Tensor) -> Tensor:
     window = op.attributes
-    high, gaps = [max(n, 0) for n in window["high"]], [step - 1 for step in window["lhs_dilation"]]
+    high = [max(n, 0) for n in window["high"]]
+    gaps = [step - 1 for step in window["lhs_dilation"]]
     return b.pad(x, 0, [0, *window["low"], 0], [0, *high, 0], [0, *gaps, 0])
 
 
-def _grid(
+def _strided_pixels(
     b: Builder,
     x: Tensor,
     place: Sequence[int],
@@ -26,19 +27,22 @@ def _grid(
     counts: Sequence[int],
     steps: Sequence[int],
 ) -> Tensor:
+    """Return `counts` pixels that are `steps` apart along each spatial axis, from `place * gaps` on."""
     start = [i * gap for i, gap in zip(place, gaps, strict=True)]
     limit = [first + (n - 1) * step + 1 for first, n, step in zip(start, counts, steps, strict=True)]
     return b.slice(x, [0, *start, 0], [x.shape[0], *limit, x.shape[-1]], [1, *steps, 1])
 
 
 def _tap(b: Builder, op: Op, x: Tensor, place: Sequence[int]) -> Tensor:
-    """The elements of `x` that this place in the kernel meets."""
+    """Return the elements of `x` that this place in the kernel meets."""
     window = op.attributes
-    return _grid(b, _padded(b, op, x), place, window["dilation"], op.results[0].shape[2:], window["stride"])
+    return _strided_pixels(
+        b, _padded(b, op, x), place, window["dilation"], op.results[0].shape[2:], window["stride"]
+    )
 
 
 def _patches(b: Builder, images: Sequence[Tensor]) -> Tensor:
-    """A row for each pixel, in the order of PyTorch's kernels: by channel, then by image."""
+    """Return a matrix with a row for each pixel, ordered as PyTorch's kernels are: by channel, then image."""
     channels = images[0].shape[-1]
     pixels = images[0].numel // channels
     joined = b.reshape(b.concatenate(images, images[0].rank - 1), [pixels, len(images), channels])
@@ -46,16 +50,21 @@ def _patches(b: Builder, images: Sequence[Tensor]) -> Tensor:
 
 
 def depthwise(b: Builder, op: Op, x: Tensor, kernel: Tensor) -> Tensor:
-    """One fused loop, where XLA would run a convolution for each channel."""
+    """Return a sum of scaled slices, which fuses into one loop. XLA would convolve each channel alone."""
     taps = [_tap(b, op, x, place) for place in _places(kernel.shape[2:])]
     rows = b.reshape(b.transpose(kernel, [*range(2, x.rank), 1, 0]), [len(taps), x.shape[-1]])
     terms = (tap * b.squeeze(b.slice_axis(rows, 0, i, i + 1), 0) for i, tap in enumerate(taps))
     return functools.reduce(operator.add, terms)
 
 
-def patches_first(b: Builder, op: Op, x: Tensor, kernel: Tensor, is_prepared: bool) -> Tensor:
+def patches_first(b: Builder, op: Op, x: Tensor, kernel: Tensor, *, is_prepared: bool) -> Tensor:
+    """Return the convolution as a matrix of patches times the kernel, which is known as im2col.
+
+    `is_prepared` says that the kernel is stored with its features last.
+    """
     taps = [_tap(b, op, x, place) for place in _places(kernel.shape[2:])]
-    rows, features = _patches(b, taps), kernel.shape[0]
+    rows = _patches(b, taps)
+    features = kernel.shape[0]
     if is_prepared:  # then there is one tap
         stored = b.reshape(b.transpose(kernel, [*range(2, x.rank), 1, 0]), [rows.shape[1], features])
         product = b.dot_general(rows, stored, ([1], [0]))
@@ -65,7 +74,10 @@ def patches_first(b: Builder, op: Op, x: Tensor, kernel: Tensor, is_prepared: bo
 
 
 def product_first(b: Builder, op: Op, x: Tensor, weight: Tensor) -> Tensor:
-    """For a transposed convolution, whose kernel is `weight` mirrored. That is then read as it is stored."""
+    """Return a transposed convolution as a product whose columns are then shifted and summed (col2im).
+
+    The kernel of `op` is `weight` mirrored. This reads `weight` as it is stored.
+    """
     channels, features, *extent = weight.shape
     places = list(_places(extent))
     rows = b.reshape(x, [x.numel // channels, channels])
@@ -79,10 +91,15 @@ def product_first(b: Builder, op: Op, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def kernel_gradient(b: Builder, op: Op, x: Tensor, grad: Tensor) -> Tensor:
-    """`op` slides `grad` over `x`, with their batches for channels. The result is laid out as a kernel."""
-    window, (channels, features, *extent), padded = op.attributes, op.results[0].shape, _padded(b, op, x)
+    """Return the result of `op`, which slides `grad` over `x` with their batches as channels.
+
+    It is laid out as a kernel.
+    """
+    window = op.attributes
+    channels, features, *extent = op.results[0].shape
+    padded = _padded(b, op, x)
     seen = [
-        _grid(b, padded, place, window["stride"], grad.shape[1:-1], window["dilation"])
+        _strided_pixels(b, padded, place, window["stride"], grad.shape[1:-1], window["dilation"])
         for place in _places(extent)
     ]
     rows = _patches(b, seen)

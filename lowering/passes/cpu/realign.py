@@ -16,11 +16,13 @@ _PATTERNS = Patterns()
 
 
 def aligned_words(x: Tensor, skew: int) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and dtype to pass `x` as, when it starts after `skew` bytes."""
+    """Return the shape and dtype to pass `x` as, when it starts `skew` bytes into its memory."""
     if not skew:
         return x.shape, x.element
     count = x.numel + math.ceil(skew / x.element.itemsize)
-    return (count,), _UNSIGNED[x.element.itemsize] if skew % x.element.itemsize else x.element
+    if skew % x.element.itemsize:  # its elements must be shifted together from two words each
+        return (count,), _UNSIGNED[x.element.itemsize]
+    return (count,), x.element
 
 
 class _Realigner(Rewriter):
@@ -38,7 +40,9 @@ class _Realigner(Rewriter):
         return x
 
     def read(self, words: Tensor, offset: int, element: np.dtype, shape: Shape) -> Tensor:
-        b, count = self.b, math.prod(shape)
+        """Return the tensor that starts `offset` bytes into `words`."""
+        b = self.b
+        count = math.prod(shape)
         start, spare = divmod(offset, element.itemsize)
         flat = b.slice_axis(words, 0, start, start + count)
         if spare:  # each element straddles two little-endian words
@@ -51,16 +55,20 @@ class _Realigner(Rewriter):
 
 @_PATTERNS.on("dot_general")
 def _in_parts(r: _Realigner, op: Op, x: Tensor, weight: Tensor) -> Tensor | None:
-    """A product needs an aligned copy of its weight, so a large one goes some rows at a time."""
-    b, axes, transpose = r.b, op.attributes, weight.made_by("transpose")
+    """Multiply by some rows of a large weight at a time, since a product needs an aligned copy of it."""
+    b = r.b
+    axes = op.attributes
+    transpose = weight.made_by("transpose")
     stored = transpose.operands[0] if transpose else weight
     if stored not in r.sources or stored.rank != 2 or axes["rhs_contract"] != (0 if transpose else 1,):
         return None
-    (words, skew), (rows, width) = r.sources[stored], stored.shape
+    words, skew = r.sources[stored]
+    rows, width = stored.shape
     row_bytes = width * stored.element.itemsize
     if axes["rhs_batch"] or rows * row_bytes <= 2 * _MOST_COPIED:
         return None
-    step, products = max(_MOST_COPIED // row_bytes, 1), list[Tensor]()
+    step = max(_MOST_COPIED // row_bytes, 1)
+    products: list[Tensor] = []
     for first in range(0, rows, step):
         part = r.read(words, skew + first * row_bytes, stored.element, (min(step, rows - first), width))
         products += r.copy(op, x, b.transpose(part, [1, 0]) if transpose else part)
@@ -68,7 +76,7 @@ def _in_parts(r: _Realigner, op: Op, x: Tensor, weight: Tensor) -> Tensor | None
 
 
 def realign(module: Module, skews: Mapping[int, int]) -> Module:
-    """`module`, with the parameter at each of these positions passed as its `aligned_words`."""
+    """Return `module` with the parameter at each position in `skews` passed as its `aligned_words`."""
     if not any(skews.values()):
         return module
     r = _Realigner(module.sizes)

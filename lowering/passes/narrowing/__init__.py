@@ -15,15 +15,20 @@ _MOST_ROUNDS = 3  # picks that meet become one, which can then go further
 
 
 def _saves_half(sizes: SizeEnv, pick: Pick) -> bool:
-    count, length = sizes.typical(pick.count), sizes.typical(pick.rows.place.length)
-    return (
-        count is not None and length is not None and 2 * count <= length and sizes.proves(lt(0, pick.count))
-    )
+    """Return whether `pick` is never empty, and takes at most half of the rows at typical sizes."""
+    count = sizes.typical(pick.count)
+    length = sizes.typical(pick.rows.place.length)
+    if count is None or length is None:
+        return False
+    return 2 * count <= length and sizes.proves(lt(0, pick.count))
 
 
 def _plans(module: Module) -> dict[Op, tuple[Pick, NarrowingPlan]]:
+    """Return the picks that are worth moving, with their plans, by the op that picks."""
     picks = [pick for op in reversed(module.main.ops) if (pick := pick_of(op))]
-    planner, plans, taken = Planner(module.sizes, module.main), {}, set[Op]()
+    planner = Planner(module.sizes, module.main)
+    plans = {}
+    taken: set[Op] = set()  # the ops that some plan narrows
     for pick in picks:
         x = pick.op.operands[0]
         if pick.op in taken or len(planner.users[x]) > 1 or not _saves_half(module.sizes, pick):
@@ -36,9 +41,10 @@ def _plans(module: Module) -> dict[Op, tuple[Pick, NarrowingPlan]]:
 
 
 def narrow_to_picks(module: Module) -> Module:
-    """Only picks that spare a product are moved."""
+    """Return `module` with each pick moved up, if that makes a matrix product smaller."""
     for _ in range(_MOST_ROUNDS):
-        if not (plans := _plans(module)):
+        plans = _plans(module)
+        if not plans:
             break
         module = Narrower(module.sizes, plans).run(module)
     return module

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lowering.ir import Op, Tensor
-from lowering.ir.elements import is_ruler
+from lowering.ir.elements import is_iota
 from shape_inference import Size
 
 
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Pick:
-    """`count` of the `rows` of `op`'s first operand: a range, or those that `indices` names."""
+    """An op that takes `count` of the `rows` of its first operand: a range, or those that `indices` names."""
 
     op: Op
     rows: Rows
@@ -35,23 +35,25 @@ class Pick:
 
 
 def pick_of(op: Op) -> Pick | None:
+    """Return the rows that `op` picks, or None unless it picks along a single axis."""
     if op.name not in ("slice", "take", "gather_nd"):
         return None
-    x, (result,) = op.operands[0], op.results
+    x = op.operands[0]
+    (result,) = op.results
     if op.name == "slice":
         axes = [axis for axis in range(x.rank) if x.shape[axis] != result.shape[axis]]
-        return (
-            Pick(op, Rows(Place(axes[0], x.shape[axes[0]])), result.shape[axes[0]])
-            if len(axes) == 1
-            else None
-        )
+        if len(axes) != 1:
+            return None
+        (axis,) = axes
+        return Pick(op, Rows(Place(axis, x.shape[axis])), result.shape[axis])
     indices = op.operands[1]
     if op.name == "take":
-        return Pick(op, Rows(Place(axis := op.attributes["axis"], x.shape[axis])), indices.numel, indices)
+        axis = op.attributes["axis"]
+        return Pick(op, Rows(Place(axis, x.shape[axis])), indices.numel, indices)
     pairs = indices.made_by("concatenate")  # as in `x[arange(len(x)), last]`
     if not pairs or indices.shape[-1] != 2 or pairs.attributes["axis"] != indices.rank - 1:
         return None
-    if not is_ruler(pairs.operands[0]) or pairs.operands[0].numel != x.shape[0]:
+    if not is_iota(pairs.operands[0]) or pairs.operands[0].numel != x.shape[0]:
         return None
     batch = None if x.shape[0] == 1 else Place(0, x.shape[0])
-    return Pick(op, Rows(Place(1, x.shape[1]), batch), 1, pairs.operands[1])
+    return Pick(op, Rows(Place(1, x.shape[1]), batch), count=1, indices=pairs.operands[1])

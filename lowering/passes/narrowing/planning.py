@@ -20,8 +20,12 @@ class NarrowingPlan:
 
 
 def _source_axes(op: Op, axis: int) -> list[int | None] | None:
-    """The axis of each operand that runs along this one of the result, if `op` treats its slices alike."""
-    x, attributes = op.operands[0], op.attributes
+    """Return the axis of each operand that runs along `axis` of the result, or None for one that has none.
+
+    The whole result is None unless `op` treats each slice along that axis by itself.
+    """
+    x = op.operands[0]
+    attributes = op.attributes
     if op.has(Trait.ELEMENTWISE):
         return [axis] * len(op.operands)
     match op.name:
@@ -31,7 +35,7 @@ def _source_axes(op: Op, axis: int) -> list[int | None] | None:
             own = attributes["dims"].index(axis) if axis in attributes["dims"] else None
             return [None if own is None or x.shape[own] == 1 else own]
         case "slice" | "pad" if x.shape[axis] == op.results[0].shape[axis]:
-            return [axis, None][: len(op.operands)]
+            return [axis, None] if op.name == "pad" else [axis]
         case "reverse" if axis not in attributes["axes"]:
             return [axis]
         case "concatenate" if axis != attributes["axis"]:
@@ -46,7 +50,9 @@ def _source_axes(op: Op, axis: int) -> list[int | None] | None:
 
 
 def _product_axes(op: Op) -> list[list[int | None]]:
-    axes, (x, y) = op.attributes, op.operands
+    """Return, for each axis of a `dot_general`'s result, the axes of the two operands that it comes from."""
+    axes = op.attributes
+    x, y = op.operands
     left = [axis for axis in range(x.rank) if axis not in axes["lhs_batch"] + axes["lhs_contract"]]
     right = [axis for axis in range(y.rank) if axis not in axes["rhs_batch"] + axes["rhs_contract"]]
     batch: list[list[int | None]] = list(map(list, zip(axes["lhs_batch"], axes["rhs_batch"], strict=True)))
@@ -60,7 +66,9 @@ def _is_pointwise(convolution: Op, axis: int) -> bool:
 
 class Planner:
     def __init__(self, sizes: SizeEnv, graph: Graph) -> None:
-        self.sizes, self.graph, self.users = sizes, graph, graph.users()
+        self.sizes = sizes
+        self.graph = graph
+        self.users = graph.users()
         self.order = {op: number for number, op in enumerate(graph.ops)}
         self.varying = set(graph.parameters)  # the others are weights, which stay as they are stored
         for op in graph.ops:
@@ -68,31 +76,41 @@ class Planner:
                 self.varying.update(op.results)
 
     def plan(self, x: Tensor, rows: Rows, reader: Op | None) -> NarrowingPlan:
-        """For these rows of `x`, which are all that `reader` needs, or else the graph's result."""
-        plan, pending = NarrowingPlan(), {x.op} if x.op else set()
+        """Return the plan for computing only these rows of `x`, which are all that `reader` needs.
+
+        A reader of None stands for the graph's result. An op is narrowed if all its readers want the same
+        rows.
+        """
+        plan = NarrowingPlan()
+        pending = {x.op} if x.op else set()
         needs: dict[Op | None, list[tuple[Tensor, Rows | None]]] = {reader: [(x, rows)]}
         while pending:
-            pending.remove(op := max(pending, key=self.order.__getitem__))
+            op = max(pending, key=self.order.__getitem__)  # the latest, so that its readers are decided
+            pending.remove(op)
             result, *others = op.results
-            readers = [*self.users[result], *([None] if result in self.graph.results else [])]
+            readers: list[Op | None] = list(self.users[result])
+            if result in self.graph.results:
+                readers.append(None)
             if others or not all(each in needs for each in readers):
                 continue
             wanted, *different = {part for each in readers for y, part in needs[each] if y is result}
             if wanted and not different and (sources := self._sources(plan, op, wanted)):
-                plan.steps[op], plan.rows[result] = sources, wanted
+                plan.steps[op] = sources
+                plan.rows[result] = wanted
                 needs[op] = list(zip(op.operands, sources, strict=True))
                 pending.update(y.op for y, part in needs[op] if part and y.op)
         return plan
 
     def _sources(self, plan: NarrowingPlan, op: Op, rows: Rows) -> list[Rows | None] | None:
+        """Return the rows that `op` needs of each operand to give `rows`, or None if the pick stops here."""
         if op.name == "composite":
             return self._through_body(plan, op, rows)
         places = self._places(op, rows.place) if op.operands else None
         if places is None:
             return None
-        if op.kind in PRODUCTS and any(
-            p and x not in self.varying for x, p in zip(op.operands, places, strict=True)
-        ):
+        pairs = zip(op.operands, places, strict=True)
+        narrows_weight = any(place and x not in self.varying for x, place in pairs)
+        if op.kind in PRODUCTS and narrows_weight:
             return None
         if rows.batch is None:
             return [place and Rows(place) for place in places]
@@ -106,30 +124,38 @@ class Planner:
             found = self._before_reshape(op.operands[0].shape, op.results[0].shape, place)
             return [found] if found else None
         axes = _source_axes(op, place.axis)
-        return (
-            None if axes is None else [None if axis is None else place._replace(axis=axis) for axis in axes]
-        )
+        if axes is None:
+            return None
+        return [None if axis is None else place._replace(axis=axis) for axis in axes]
 
     def _before_reshape(self, old: Shape, new: Shape, place: Place) -> Place | None:
+        """Return where `place` of the `new` shape lies in the `old` one, or None if it spans two axes."""
         before = product([*new[: place.axis], place.outer])
         after = product([*new[place.axis + 1 :], place.inner])
         for axis in range(len(old)):
-            outer, inner = self._quotient(before, old[:axis]), self._quotient(after, old[axis + 1 :])
+            outer = self._quotient(before, old[:axis])
+            inner = self._quotient(after, old[axis + 1 :])
             if outer is not None and inner is not None:
                 return Place(axis, place.length, outer, inner)
         return None
 
     def _quotient(self, size: Size, factors: Shape) -> Size | None:
+        """Return `size` divided by the product of `factors`, or None unless that is exact and not 0."""
         divisor = product(factors)
-        quotient = self.sizes.simplify(floordiv(size, divisor)) if divisor != 0 else 0
-        return quotient if product([quotient, divisor]) == size != 0 else None
+        if size == 0 or divisor == 0:
+            return None
+        quotient = self.sizes.simplify(floordiv(size, divisor))
+        return quotient if product([quotient, divisor]) == size else None
 
     def _through_body(self, plan: NarrowingPlan, op: Op, rows: Rows) -> list[Rows | None] | None:
-        """A composite of ours keeps its meaning if the pick passes through all of its decomposition."""
+        """Return what `_sources` does, for a composite.
+
+        One of ours keeps its meaning if the pick passes through all of its decomposition.
+        """
         if not op.kind.startswith("hlo_export."):
             return None
         (body,) = op.regions
-        inner = Planner(self.sizes, body).plan(body.results[0], rows, None)
+        inner = Planner(self.sizes, body).plan(body.results[0], rows, reader=None)
         needs = {
             (x, part)
             for step, parts in inner.steps.items()
@@ -137,9 +163,11 @@ class Planner:
         }
         picked = {x: part for x, part in needs if part and x not in inner.rows}
         read_whole = {x for step in body.ops if step not in inner.steps for x in step.operands}
-        if not picked or any(
-            x.op or x in read_whole or picked[x] != part for x, part in needs if x in picked
-        ):
+        if not picked:
             return None
+        for x, part in needs:
+            # The pick must reach the parameters, and nothing may read other rows of those.
+            if x in picked and (x.op or x in read_whole or picked[x] != part):
+                return None
         plan.bodies[op] = inner
         return [picked.get(x) for x in body.parameters]

@@ -19,20 +19,23 @@ class Narrower(Rewriter):
         self.plans = plans
 
     def narrowed(self, pick: Pick, plan: NarrowingPlan, known: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        """`known`, which holds the picked rows of old tensors, with those of the plan's results."""
+        """Build the ops of `plan`, and return `known`, the picked rows of old tensors, with their results."""
         for op, parts in reversed(plan.steps.items()):
             self.b.location = op.location
             operands = []
             for x, part in zip(op.operands, parts, strict=True):
                 if part is None:
                     operands.append(self.values[x])
-                else:
-                    operands.append(known[x] if x in known else self._picked(pick, self.values[x], part))
+                elif x in known:
+                    operands.append(known[x])
+                else:  # the pick stops here
+                    operands.append(self._picked(pick, self.values[x], part))
             known[op.results[0]] = self._rebuilt(pick, plan, op, operands)
         return known
 
     def _rebuilt(self, pick: Pick, plan: NarrowingPlan, op: Op, operands: Sequence[Tensor]) -> Tensor:
-        attributes, place = dict(op.attributes), plan.rows[op.results[0]].place
+        attributes = dict(op.attributes)
+        place = plan.rows[op.results[0]].place
         if op.name == "composite":
             decompose = functools.partial(self._body, pick, plan.bodies[op], op.regions[0])
             return self.b.composite(attributes.pop("name"), operands, attributes, decompose, key=op)[0]
@@ -46,7 +49,9 @@ class Narrower(Rewriter):
         return [known[body.results[0]]]
 
     def _picked(self, pick: Pick, x: Tensor, rows: Rows) -> Tensor:
-        b, shape = self.b, _resized(x.shape, rows.place, pick.count)
+        """Return the `rows` of the whole tensor `x` that `pick` takes."""
+        b = self.b
+        shape = _resized(x.shape, rows.place, pick.count)
         x, axis, batch = _unmerged(b, x, rows)
         if pick.indices is None:
             ends = (pick.op.attributes[key][pick.rows.place.axis] for key in ("start", "limit", "stride"))
@@ -63,7 +68,7 @@ def _resized(shape: Shape, place: Place, count: Size) -> Shape:
 
 
 def _unmerged(b: Builder, x: Tensor, rows: Rows) -> tuple[Tensor, int, int | None]:
-    """`x` with an axis for the rows and one for the batch, and those axes."""
+    """Return `x` with an axis of its own for the rows and one for the batch, and then those two axes."""
     places = sorted(filter(None, rows), key=lambda place: (place.axis, b.sizes.example(place.outer)))
     if all(place.outer == place.inner == 1 for place in places):
         return x, rows.place.axis, rows.batch and rows.batch.axis
@@ -72,15 +77,16 @@ def _unmerged(b: Builder, x: Tensor, rows: Rows) -> tuple[Tensor, int, int | Non
         before = product([*x.shape[: place.axis], place.outer])
         shape += [b.sizes.simplify(floordiv(before, product(shape))), place.length]
     shape.append(product([places[-1].inner, *x.shape[places[-1].axis + 1 :]]))
-    return (
-        b.reshape(x, shape),
-        2 * places.index(rows.place) + 1,
-        rows.batch and 2 * places.index(rows.batch) + 1,
-    )
+    # The places are the odd axes, and what lies around them makes the even ones.
+    row_axis = 2 * places.index(rows.place) + 1
+    batch_axis = 2 * places.index(rows.batch) + 1 if rows.batch else None
+    return b.reshape(x, shape), row_axis, batch_axis
 
 
 @_PATTERNS.on("slice", "take", "gather_nd")
 def _from_narrowed(r: Narrower, op: Op, *operands: Tensor) -> Tensor | None:
     if op not in r.plans:
         return None
-    return r.b.reshape(r.narrowed(*r.plans[op], {})[op.operands[0]], op.results[0].shape)
+    pick, plan = r.plans[op]
+    narrowed = r.narrowed(pick, plan, known={})
+    return r.b.reshape(narrowed[op.operands[0]], op.results[0].shape)

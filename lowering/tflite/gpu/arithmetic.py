@@ -39,41 +39,47 @@ def _unary(k: Conformer, node: Node) -> Value:
 
 
 def _bits(k: Conformer, x: Value, dtype: np.dtype) -> Value:
-    """Merged with a comparison, the shader does not compile."""
-    return k.apart(k.op("BITCAST", [x], x.shape, dtype))
+    """Return a bitcast behind a barrier. Merged with a comparison, its shader would not compile."""
+    return k.fusion_barrier(k.op("BITCAST", [x], x.shape, dtype))
 
 
 def _operands(k: Conformer, node: Node) -> list[Value]:
-    """With four axes each, which broadcast against each other."""
+    """Return the inputs of an elementwise `node` with four axes each, which broadcast together."""
     shape = node.outputs[0].shape
     if len(shape) <= RANK:
         return list(map(k.of, node.inputs))
     shapes = [(1,) * (len(shape) - x.rank) + x.shape for x in node.inputs]
-    if len(runs := repeating_runs(shape, shapes)) > RANK:
+    runs = repeating_runs(shape, shapes)
+    if len(runs) > RANK:
         return [k.expanded(x, shape) for x in node.inputs]
     return [k.of(x, lifted(merged_shape(own, runs))) for x, own in zip(node.inputs, shapes, strict=True)]
 
 
-def _second(k: Conformer, y: Value, x: Value) -> Value:
-    """`y` as the second operand beside `x`. Only some constants are read rightly there."""
+def _second_operand(k: Conformer, y: Value, x: Value) -> Value:
+    """Return `y` in a form that is read correctly beside `x`. Only some constants are."""
     if y is x:
         return k.e.copy(y)
     if not y.constant:
         return y
     if y.number is not None:
-        fits = (
-            math.isfinite(y.number) if y.is_float else y.dtype == INT32 and abs(y.number) <= _EXACT_AS_FLOAT
-        )
+        if y.is_float:
+            fits = math.isfinite(y.number)
+        else:
+            fits = y.dtype == INT32 and abs(y.number) <= _EXACT_AS_FLOAT
         return k.reshape(y, ()) if fits else k.runtime(y)
     return y if y.is_float and broadcast_shape(x, y) == x.shape else k.runtime(y)
 
 
 def binary(k: Conformer, code: str, x: Value, y: Any, **options: Any) -> Value:
-    y = y if isinstance(y, Value) else k.e.constant(np.full((1,) * RANK, y, x.dtype))
+    """Return the op on operands of four axes. `y` may be a Python number."""
+    if not isinstance(y, Value):
+        y = k.e.constant(np.full((1,) * RANK, y, x.dtype))
     if x.constant and code in ("ADD", "MUL", "MAXIMUM", "MINIMUM"):
         x, y = y, x
-    shape, x = broadcast_shape(x, y), k.runtime(x)
-    y = y if y is x and code in ("ADD", "MUL") else _second(k, y, x)
+    shape = broadcast_shape(x, y)
+    x = k.runtime(x)
+    if y is not x or code not in ("ADD", "MUL"):  # only these read one tensor twice
+        y = _second_operand(k, y, x)
     return k.op(code, [x, y], shape, BOOL if code in COMPARISONS else x.dtype, **options)
 
 
@@ -85,14 +91,15 @@ def _binary(k: Conformer, node: Node) -> Value:
         bits = _bits(k, k.op("ABS", [x], x.shape), INT32)
         return binary(k, "GREATER", bits, _INFINITY_BITS)
     if node.code in COMPARISONS:
-        x, y = k.as_number(x), k.as_number(y)
+        x = k.as_number(x)
+        y = k.as_number(y)
     if node.code == "FLOOR_MOD" and x.is_float:
         return _float_modulo(k, x, y)
     return binary(k, node.code, x, y, **node.options)
 
 
 def select(k: Conformer, where: Value, x: Value, y: Value) -> Value:
-    """Only the condition broadcasts, and a scalar constant."""
+    """Return a select. The kernel broadcasts only the condition and scalars, so the rest is tiled."""
     shape = broadcast_shape(where, x, y)
 
     def branch(value: Value) -> Value:
@@ -114,19 +121,23 @@ def _select(k: Conformer, node: Node) -> Value:
 
 
 def _halves(k: Conformer, x: Value) -> tuple[Value, Value]:
-    """Two floats of 12 bits each that add up to `x`, so that their products are exact."""
+    """Return two floats of 12 bits each that add up to `x`. Products of such floats are exact."""
     bits = _bits(k, x, INT32)
     high = _bits(k, binary(k, "SUB", bits, binary(k, "FLOOR_MOD", bits, 1 << 12)), FLOAT32)
     return high, binary(k, "SUB", x, high)
 
 
 def _float_modulo(k: Conformer, x: Value, y: Value) -> Value:
-    """The shader's x - y * floor(x / y) is off by a whole `y` where the quotient or the product rounds."""
-    if y.number and math.frexp(abs(y.number))[0] == 0.5:
+    """Return Python's `x % y`, with the product subtracted in exact parts.
+
+    The shader's `x - y * floor(x / y)` is off by a whole `y` where the quotient or the product rounds.
+    """
+    if y.number and math.frexp(abs(y.number))[0] == 0.5:  # a power of two rounds neither
         return binary(k, "FLOOR_MOD", x, y)
-    quotient, rest = k.e.unary("FLOOR", binary(k, "DIV", x, y)), x
+    quotient = k.e.unary("FLOOR", binary(k, "DIV", x, y))
+    rest = x
     for pair in itertools.product(_halves(k, quotient), _halves(k, y)):
-        rest = k.apart(binary(k, "SUB", rest, binary(k, "MUL", *pair)))
+        rest = k.fusion_barrier(binary(k, "SUB", rest, binary(k, "MUL", *pair)))
     is_over = binary(k, "LESS", binary(k, "MUL", rest, k.op("SIGN", [y], y.shape)), 0)
     is_under = binary(k, "GREATER_EQUAL", k.e.unary("ABS", rest), k.op("ABS", [y], y.shape))
     return select(k, is_over, binary(k, "ADD", rest, y), select(k, is_under, binary(k, "SUB", rest, y), rest))
@@ -134,14 +145,15 @@ def _float_modulo(k: Conformer, x: Value, y: Value) -> Value:
 
 @conforms("RSQRT")
 def _inverse_root(k: Conformer, node: Node) -> Value:
-    """The shader gives NaN for infinity, where the result is finite."""
+    """Clamp the input, because the shader gives NaN for infinity."""
     return k.e.unary("RSQRT", binary(k, "MINIMUM", k.of(node.inputs[0]), _LARGEST))
 
 
 @conforms("LOG")
 def _logarithm(k: Conformer, node: Node) -> Value:
-    """The shader gives -88 for 0, which would pass for a small probability."""
-    x, result = k.of(node.inputs[0]), _unary(k, node)
+    """Select -inf for 0, where the shader gives -88, which would pass for a small probability."""
+    x = k.of(node.inputs[0])
+    result = _unary(k, node)
     if node.inputs[0].span[0] > 0:
         return result
     return select(k, binary(k, "EQUAL", x, 0), k.of(k.e.constant(-math.inf, FLOAT32)), result)
@@ -149,19 +161,22 @@ def _logarithm(k: Conformer, node: Node) -> Value:
 
 @conforms("ATAN2")
 def _angle(k: Conformer, node: Node) -> Value:
-    """The shader is undefined on the axis, so there the signs decide."""
+    """Let the signs decide where `y` is 0, because the shader is undefined there."""
     y, x = map(k.runtime, _operands(k, node))
     angle = k.op("ATAN2", [y, k.e.copy(x) if x is y else x], y.shape)
     is_below, is_left = (binary(k, "LESS", _bits(k, each, INT32), 0) for each in (y, x))
-    turn = binary(k, "MUL", k.cast(is_left, FLOAT32), math.pi)
-    return select(k, binary(k, "EQUAL", y, 0), select(k, is_below, binary(k, "MUL", turn, -1), turn), angle)
+    on_axis = binary(k, "MUL", k.cast(is_left, FLOAT32), math.pi)
+    return select(
+        k, binary(k, "EQUAL", y, 0), select(k, is_below, binary(k, "MUL", on_axis, -1), on_axis), angle
+    )
 
 
 @conforms("POW")
 def _power(k: Conformer, node: Node) -> Value:
-    """The shader takes the logarithm of the base, so it fails on one that is negative, and on 0 ** 0."""
+    """Handle a negative base and 0 ** 0, on which the shader fails since it takes a logarithm."""
     x, y = _operands(k, node)
-    e, (base, exponent) = k.e, node.inputs
+    e = k.e
+    base, exponent = node.inputs
     result = binary(k, "POW", x if base.span[0] >= 0 else e.unary("ABS", x), y)
     if base.span[0] < 0 and (exponent.number is None or exponent.number % 2 == 1):
         is_odd = binary(k, "EQUAL", binary(k, "FLOOR_MOD", y, 2), 1)
@@ -172,27 +187,28 @@ def _power(k: Conformer, node: Node) -> Value:
     return result
 
 
-def _sloped(k: Conformer, x: Value, slope: Any) -> Value:
+def _with_negative_slope(k: Conformer, x: Value, slope: Any) -> Value:
     below = binary(k, "MUL", binary(k, "MINIMUM", x, 0), slope)
     return binary(k, "ADD", k.op("RELU", [x], x.shape), below)
 
 
 @conforms("LEAKY_RELU")
 def _leaky_relu(k: Conformer, node: Node) -> Value:
-    """The shader takes the larger of `x` and `alpha * x`."""
+    """Use the shader only for a slope from 0 to 1, since it takes the larger of `x` and `alpha * x`."""
     alpha = node.options["alpha"]
-    return _unary(k, node) if 0 <= alpha <= 1 else _sloped(k, k.of(node.inputs[0]), alpha)
+    return _unary(k, node) if 0 <= alpha <= 1 else _with_negative_slope(k, k.of(node.inputs[0]), alpha)
 
 
 @conforms("PRELU")
 def _prelu(k: Conformer, node: Node) -> Value:
-    return _sloped(k, *_operands(k, node))
+    return _with_negative_slope(k, *_operands(k, node))
 
 
 @conforms("CAST")
 def _cast(k: Conformer, node: Node) -> Value:
-    """The shaders have no narrow integers, so they would not wrap."""
-    (old,), dtype = node.inputs, node.outputs[0].dtype
+    """Wrap narrow integers around by arithmetic, because the shaders have no such types."""
+    (old,) = node.inputs
+    dtype = node.outputs[0].dtype
     x = k.cast(k.of(old), compute_dtype(dtype))
     if dtype.kind not in "iu" or dtype == INT32 or spans.within(old, dtype):
         return x
@@ -202,7 +218,8 @@ def _cast(k: Conformer, node: Node) -> Value:
 
 @conforms("BITCAST")
 def _bitcast(k: Conformer, node: Node) -> Value:
-    (old,), dtype = node.inputs, node.outputs[0].dtype
+    (old,) = node.inputs
+    dtype = node.outputs[0].dtype
     if {old.dtype, dtype} != {FLOAT32, INT32}:
         raise Unsupported(f"the GPU cannot read {old.dtype} as {dtype}", 'use target="cpu"')
     return _bits(k, k.of(old), dtype)
@@ -210,7 +227,7 @@ def _bitcast(k: Conformer, node: Node) -> Value:
 
 def _reduced(k: Conformer, code: str, x: Value, axes: Sequence[int]) -> Value:
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    if x.is_float and RANK - 1 in axes and (code in ("REDUCE_MAX", "REDUCE_MIN") or x in k.spoilt):
+    if x.is_float and RANK - 1 in axes and (code in ("REDUCE_MAX", "REDUCE_MIN") or x in k.dirty_lanes):
         # The shader blanks spare channels by a product, which an infinity turns into NaN.
         x = binary(k, "MINIMUM", binary(k, "MAXIMUM", x, -_LARGEST), _LARGEST)
     return k.op(code, [x, k.e.integers(axes)], shape, keepDims=True)
@@ -218,24 +235,28 @@ def _reduced(k: Conformer, code: str, x: Value, axes: Sequence[int]) -> Value:
 
 @conforms("MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM")
 def _reduce(k: Conformer, node: Node) -> Value:
-    old, axes = node.inputs[0], numbers(node.inputs[1])
-    x, shape = k.of(old), old.shape
+    old = node.inputs[0]
+    axes = numbers(node.inputs[1])
+    x = k.of(old)
+    shape = old.shape
     if old.rank <= RANK:
         return _reduced(k, node.code, x, [axis + RANK - old.rank for axis in axes])
     for axis in axes:
         view, place = around(shape, axis)
-        x, shape = _reduced(k, node.code, k.reshape(x, view), [place]), with_size(shape, axis, 1)
+        x = _reduced(k, node.code, k.reshape(x, view), [place])
+        shape = with_size(shape, axis, 1)
     return x
 
 
 def _along(k: Conformer, node: Node) -> tuple[Value, int]:
+    """Return the input of a node that works along one axis, with four axes, and that axis among them."""
     view, place = around(node.inputs[0].shape, numbers(node.inputs[1]))
     return k.of(node.inputs[0], view), place
 
 
 @conforms("ARG_MAX ARG_MIN")
 def _arg_extreme(k: Conformer, node: Node) -> Value:
-    """The shader starts its search above the lowest numbers, so it is given a mask of the extreme."""
+    """Search a mask of the extreme, because the shader starts its search above the lowest numbers."""
     x, axis = _along(k, node)
     best = _reduced(k, node.code.replace("ARG", "REDUCE"), x, [axis])
     is_best = k.cast(binary(k, "EQUAL", x, best), FLOAT32)
@@ -250,6 +271,7 @@ def _cumsum(k: Conformer, node: Node) -> Value:
 
 
 def _is_unmasked(x: Value, depth: int = 4) -> bool:
+    """Return whether the scores `x` come from products and small constants alone, and so hold no mask."""
     if x.constant:
         return bool((folding.contents(x) > _NO_WEIGHT).all())
     if node := x.made_by("ADD", "DIV", "MUL", "RESHAPE", "TRANSPOSE"):
@@ -259,7 +281,7 @@ def _is_unmasked(x: Value, depth: int = 4) -> bool:
 
 @conforms("SOFTMAX")
 def _softmax(k: Conformer, node: Node) -> Value:
-    """The shader turns a row with -inf into NaN."""
+    """Clamp scores that may be masked, because the shader turns a row with -inf into NaN."""
     x = k.of(node.inputs[0])
     if not _is_unmasked(node.inputs[0]):
         shifted = binary(k, "SUB", x, _reduced(k, "REDUCE_MAX", x, [RANK - 1]))

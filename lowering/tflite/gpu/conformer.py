@@ -23,6 +23,8 @@ HANDLERS: dict[str, Callable[[Conformer, Node], Value]] = {}
 
 
 def conforms(codes: str) -> Callable[[_Function], _Function]:
+    """Register the handler of the ops in `codes`, which are separated by spaces."""
+
     def register(handler: _Function) -> _Function:
         HANDLERS.update(dict.fromkeys(codes.split(), handler))
         return handler
@@ -43,12 +45,13 @@ def require_static(*sizes: Size) -> None:
 
 
 def lifted(shape: Shape) -> Shape:
+    """Return `shape` with exactly four axes: leading ones are merged, or added with size 1."""
     shape = port_shape(shape)
     return (1,) * (RANK - len(shape)) + shape
 
 
 def around(shape: Shape, axis: int) -> tuple[Shape, int]:
-    """Four axes among which `axis` is still one of its own, and its place there."""
+    """Return `shape` as four axes among which `axis` stays one of its own, and its position there."""
     if len(shape) <= RANK:
         return lifted(shape), axis + RANK - len(shape)
     if axis == len(shape) - 1:
@@ -61,13 +64,14 @@ def with_size(shape: Shape, axis: int, size: Size) -> Shape:
 
 
 def numbers(x: Value) -> Any:
-    """A node's shape, axis or padding as Python's numbers."""
+    """Return a node's shape, axis or padding as Python's numbers. The GPU needs them to be constant."""
     if not x.constant:
         raise NeedsSizes
     return folding.contents(x).tolist()
 
 
 def compute_dtype(dtype: np.dtype) -> np.dtype:
+    """Return the dtype in which the GPU computes on tensors of `dtype`."""
     if dtype.itemsize > 4 or dtype == np.uint32:
         raise Unsupported(
             f"the GPU has no arithmetic for {dtype}", 'compute in float32 or int32, or use target="cpu"'
@@ -78,50 +82,56 @@ def compute_dtype(dtype: np.dtype) -> np.dtype:
 
 
 class Conformer:
+    """Emits nodes in the forms that the accelerator takes. `values` holds the new value of each old one."""
+
     def __init__(self, e: Emitter) -> None:
         self.e = e
         self.values: dict[Value, Value] = {}
-        self._filled: dict[Value, Value] = {}
-        self.spoilt = lanes.Spoilt(e.nodes)
+        self._runtime_constants: dict[Value, Value] = {}
+        self.dirty_lanes = lanes.DirtyLanes(e.nodes)
 
     def of(self, old: Value, shape: Shape | None = None) -> Value:
-        """The new value of `old`, by default with leading axes of size 1 up to four."""
+        """Return the new value of `old`, in `shape` or by default with four axes."""
         new = self.e.cast(old, compute_dtype(old.dtype)) if old.constant else self.values[old]
         return self.reshape(new, lifted(old.shape) if shape is None else shape)
 
     def op(
         self, code: str, inputs: Sequence[Value], shape: Shape, dtype: Any = None, **options: Any
     ) -> Value:
-        """The first input is made a runtime tensor, as nearly every kernel needs."""
+        """Return the result of a node whose first input is made a runtime tensor, as most kernels need."""
         inputs = [self.runtime(inputs[0]), *inputs[1:]]
         if lanes.mixes_channels(code, inputs):
-            inputs = [self.apart(x) if x in self.spoilt else x for x in inputs]
+            inputs = [self.fusion_barrier(x) if x in self.dirty_lanes else x for x in inputs]
         return self.e.op(code, inputs, shape, dtype, **options)
 
     def runtime(self, x: Value) -> Value:
-        """Only a concatenation takes nothing but constants, and it needs two of them."""
+        """Return `x` as the result of a node, even if it is a constant.
+
+        Only a concatenation takes nothing but constants, and it needs two of them.
+        """
         if not x.constant:
             return x
-        if x not in self._filled:
+        if x not in self._runtime_constants:
             array = folding.contents(self.as_number(x)).reshape(lifted(x.shape))
             doubled = array if array.size > 1 else array.repeat(2, 3)
             axis = int(np.argmax(doubled.shape))
             halves = list(map(self.e.constant, np.array_split(doubled, 2, axis)))
-            (whole,) = self.e.add_new(
-                "CONCATENATION", halves, [(array.dtype, doubled.shape)], axis=axis
-            ).outputs
-            whole = whole if array.size > 1 else self.sliced(whole, {3: (0, 1, 1)}, array.shape)
-            self._filled[x] = self.reshape(self.cast(whole, x.dtype), x.shape)
-        return self._filled[x]
+            node = self.e.add_new("CONCATENATION", halves, [(array.dtype, doubled.shape)], axis=axis)
+            (whole,) = node.outputs
+            if array.size <= 1:
+                whole = self.sliced(whole, {3: (0, 1, 1)}, array.shape)
+            self._runtime_constants[x] = self.reshape(self.cast(whole, x.dtype), x.shape)
+        return self._runtime_constants[x]
 
     def cast(self, x: Value, dtype: np.dtype) -> Value:
         return x if x.dtype == dtype else self.e.op("CAST", [x], x.shape, dtype)
 
     def as_number(self, x: Value) -> Value:
-        """Most kernels that only move elements take no bools."""
+        """Return bools as int32, because most kernels that only move elements take no bools."""
         return self.cast(x, INT32) if x.dtype == BOOL else x
 
     def reshape(self, x: Value, shape: Shape) -> Value:
+        """Return `x` with another shape, without computing with sizes. Raises `NeedsSizes` otherwise."""
         e = self.e
         if x.constant:
             return e.reshape(x, shape)
@@ -134,60 +144,59 @@ class Conformer:
         stated = [size if isinstance(size, int) else -1 for size in shape]
         if stated.count(-1) <= 1:
             return e.op("RESHAPE", [x, e.integers(stated)], shape)
-        return self._with_units_moved(x, shape)
+        return self._reshape_as_transpose(x, shape)
 
-    def _with_units_moved(self, x: Value, shape: Shape) -> Value:
-        """A transpose needs no sizes, and a reshape that only moves axes of size 1 is one."""
+    def _reshape_as_transpose(self, x: Value, shape: Shape) -> Value:
+        """Return a reshape that only moves axes of size 1 as a transpose, which needs no sizes."""
         whole = [axis for axis, size in enumerate(x.shape) if size != 1]
         kept = [size for size in shape if size != 1]
         if x.rank != len(shape) or not self.e.env.same_shape([x.shape[axis] for axis in whole], kept):
             raise NeedsSizes
-        wholes, units = iter(whole), (axis for axis in range(x.rank) if axis not in whole)
+        wholes = iter(whole)
+        units = (axis for axis in range(x.rank) if axis not in whole)
         order = [next(units if size == 1 else wholes) for size in shape]
         return self.e.op("TRANSPOSE", [x, self.e.integers(order)], shape)
 
     def tiled(self, x: Value, shape: Shape) -> Value:
-        """`x`, of four axes, repeated along those of size 1."""
+        """Return `x`, which has four axes, repeated to `shape` along those of size 1."""
         if self.e.env.same_shape(x.shape, shape):
             return x
         repeats = [size if own == 1 else 1 for own, size in zip(x.shape, shape, strict=True)]
         require_static(*repeats)
         return self.cast(self.op("TILE", [self.as_number(x), self.e.integers(repeats)], shape), x.dtype)
 
-    def apart(self, x: Value) -> Value:
-        """A copy, which keeps the accelerator from merging the op that made `x` into its reader.
+    def fusion_barrier(self, x: Value) -> Value:
+        """Return a copy, which keeps the accelerator from merging the op that made `x` into its reader.
 
         It also clears the spare lanes.
         """
         return x if x.constant else self.e.op("TILE", [x, self.e.integers([1] * RANK)], x.shape)
 
     def expanded(self, old: Value, shape: Shape) -> Value:
-        """`old` broadcast to a `shape` of any rank."""
+        """Return the new value of `old`, broadcast to a `shape` of any rank."""
         own = (1,) * (len(shape) - old.rank) + old.shape
         if len(shape) <= RANK:
             return self.tiled(self.of(old), lifted(shape))
         x = self.of(old)
         for axis, size in enumerate(shape):
-            if own[axis] == 1 != size:
+            if own[axis] == 1 and size != 1:
                 view, place = around(own, axis)
-                x, own = (
-                    self.tiled(self.reshape(x, view), with_size(view, place, size)),
-                    with_size(own, axis, size),
-                )
+                x = self.tiled(self.reshape(x, view), with_size(view, place, size))
+                own = with_size(own, axis, size)
         return self.reshape(x, lifted(shape))
 
     def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
         shape = with_size(parts[0].shape, axis, self.e.env.simplify(sum(x.shape[axis] for x in parts)))
         joined = self.e.op("CONCATENATION", list(map(self.as_number, parts)), shape, axis=axis)
         if any(x.constant for x in parts):  # zeros would become a PAD
-            joined = self.apart(joined)
+            joined = self.fusion_barrier(joined)
         return self.cast(joined, parts[0].dtype)
 
     def sliced(self, x: Value, ranges: Mapping[int, _Range], shape: Shape) -> Value:
         starts, stops, steps = zip(*(ranges.get(axis, (0, None, 1)) for axis in range(RANK)), strict=True)
-        to_the_end = sum(1 << axis for axis, stop in enumerate(stops) if stop is None)
+        end_mask = sum(1 << axis for axis, stop in enumerate(stops) if stop is None)
         limits = map(self.e.integers, (starts, [stop or 0 for stop in stops], steps))
-        part = self.e.op("STRIDED_SLICE", [self.as_number(x), *limits], shape, endMask=to_the_end)
+        part = self.e.op("STRIDED_SLICE", [self.as_number(x), *limits], shape, endMask=end_mask)
         return self.cast(part, x.dtype)
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:

@@ -11,7 +11,7 @@ from lowering.tflite.ir.graph import Node, Value
 
 LANES = 4
 
-_MAY_SPOIL = frozenset("ATAN2 BITCAST DIV EXP FLOOR_MOD LOG POW RSQRT SQRT".split())
+_MAY_DIRTY = frozenset("ATAN2 BITCAST DIV EXP FLOOR_MOD LOG POW RSQRT SQRT".split())
 _MASK = 1e19  # a constant beyond this may overflow, if it is not infinite already
 _LAYERS = frozenset({"BATCH_MATMUL", "CONV_2D", "FULLY_CONNECTED"})
 _REDUCERS = frozenset({"MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM"})
@@ -21,22 +21,23 @@ def mixes_channels(code: str, inputs: Sequence[Value]) -> bool:
     return code in _LAYERS or (code in _REDUCERS and inputs[0].rank - 1 in folding.contents(inputs[1]))
 
 
-class Spoilt:
+class DirtyLanes:
     """The tensors whose spare lanes may not be finite, among the results of a growing list of nodes."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self._nodes, self._seen = nodes, 0
+        self._nodes = nodes
+        self._seen = 0  # how many of them were looked at
         self._values: set[Value] = set()
 
     def __contains__(self, x: Value) -> bool:
         for node in self._nodes[self._seen :]:
-            may_spoil = node.code in _MAY_SPOIL or not self._values.isdisjoint(node.inputs)
+            may_be_dirty = node.code in _MAY_DIRTY or not self._values.isdisjoint(node.inputs)
             if node.code not in _LAYERS:
-                may_spoil |= any(y.constant and max(map(abs, y.span)) > _MASK for y in node.inputs)
+                may_be_dirty |= any(y.constant and max(map(abs, y.span)) > _MASK for y in node.inputs)
             (result,) = node.outputs
             channels = result.shape[-1] if result.rank else 1
             is_full = isinstance(channels, int) and channels % LANES == 0
-            if may_spoil and not is_full and result.is_float and node.code != "TILE":
+            if may_be_dirty and not is_full and result.is_float and node.code != "TILE":
                 self._values.add(result)
         self._seen = len(self._nodes)
         return x in self._values

@@ -19,18 +19,23 @@ def _on_image(k: Conformer, node: Node) -> Value:
 
 
 def _image(k: Conformer, node: Node) -> Value:
-    """Zeros around an image are the one padding that the accelerator merges rightly."""
+    """Return the input of a convolution, without the barrier behind a PAD.
+
+    Zeros around an image are the one padding that the accelerator merges correctly.
+    """
     x = k.of(node.inputs[0])
-    if (copy := x.made_by("TILE")) and copy.inputs[0].made_by("PAD") and copy.inputs[0].shape == x.shape:
+    copy = x.made_by("TILE")
+    if copy and copy.inputs[0].made_by("PAD") and copy.inputs[0].shape == x.shape:
         return copy.inputs[0] if node.options["padding"] == _VALID else x
     return x
 
 
 @conforms("DEPTHWISE_CONV_2D")
 def _depthwise(k: Conformer, node: Node) -> Value:
-    """Weights that are computed and a multiplier together crash the compiler."""
+    """Repeat the channels for computed weights, which crash the compiler together with a multiplier."""
     image, filters, bias = node.inputs
-    x, options = _image(k, node), node.options
+    x = _image(k, node)
+    options = node.options
     require_static(*filters.shape)
     if not filters.constant and (multiplier := options["depthMultiplier"]) > 1:
         x = gathered(k, x, k.e.constant(np.arange(image.shape[3]).repeat(multiplier), INT32), 3)
@@ -40,10 +45,13 @@ def _depthwise(k: Conformer, node: Node) -> Value:
 
 @conforms("CONV_2D")
 def _convolution(k: Conformer, node: Node) -> Value:
-    """The kernel takes groups only if the weights are constant and each group fills its lanes."""
-    (image, filters, bias), shape = node.inputs, node.outputs[0].shape
+    """Convolve each group by itself, unless the weights are constant and each group fills its lanes."""
+    image, filters, bias = node.inputs
+    shape = node.outputs[0].shape
     require_static(image.shape[3], *filters.shape)
-    x, weights, width = _image(k, node), k.of(filters), filters.shape[3]
+    x = _image(k, node)
+    weights = k.of(filters)
+    width = filters.shape[3]
     options = node.options
     if filters.shape[1:3] == (1, 1) and (strides := (options["strideH"], options["strideW"])) != (1, 1):
         # With int8 weights this becomes a linear layer, which has no stride.
@@ -57,9 +65,8 @@ def _convolution(k: Conformer, node: Node) -> Value:
 
     def share(whole: Value, axis: int, group: int) -> Value:
         size = whole.shape[axis] // groups
-        return k.sliced(
-            whole, {axis: (group * size, (group + 1) * size, 1)}, with_size(whole.shape, axis, size)
-        )
+        start = group * size
+        return k.sliced(whole, {axis: (start, start + size, 1)}, with_size(whole.shape, axis, size))
 
     def convolved(group: int) -> Value:
         inputs = [
@@ -80,12 +87,14 @@ def _fully_connected(k: Conformer, node: Node) -> Value:
 
 @conforms("BATCH_MATMUL")
 def _batch_matmul(k: Conformer, node: Node) -> Value:
-    """The kernel does not broadcast. Rows that share a right side become one matrix."""
+    """Tile the operands, since the kernel does not broadcast. Rows that share `y` become one matrix."""
     x, y = map(k.of, node.inputs)
     shape = lifted(node.outputs[0].shape)
-    if x.shape[:2] != y.shape[:2] == (1, 1):
+    if y.shape[:2] == (1, 1) and x.shape[:2] != (1, 1):
         rows = k.e.env.simplify(x.shape[0] * x.shape[1] * x.shape[2])
-        x, shape = k.reshape(x, (1, 1, rows, x.shape[3])), (1, 1, rows, shape[3])
+        x = k.reshape(x, (1, 1, rows, x.shape[3]))
+        shape = (1, 1, rows, shape[3])
     x, y = (k.tiled(each, shape[:2] + each.shape[2:]) for each in (x, y))
-    y = y if shape[:2] == (1, 1) else k.runtime(y)
+    if shape[:2] != (1, 1):
+        y = k.runtime(y)
     return k.op(node.code, [x, k.e.copy(y) if y is x else y], shape, **node.options)

@@ -23,19 +23,21 @@ from shape_inference import Size, product
 
 @conforms("RESHAPE")
 def _reshape(k: Conformer, node: Node) -> Value:
-    """Each reader asks for the shape that it needs."""
+    """Emit nothing, since each reader asks for the shape that it needs."""
     (old,) = node.inputs
     return k.of(old) if old.constant else k.values[old]
 
 
 @conforms("BROADCAST_TO FILL")
 def _broadcast(k: Conformer, node: Node) -> Value:
-    return k.expanded(node.inputs[node.code == "FILL"], node.outputs[0].shape)
+    source = node.inputs[1] if node.code == "FILL" else node.inputs[0]
+    return k.expanded(source, node.outputs[0].shape)
 
 
 @conforms("TRANSPOSE")
 def _transpose(k: Conformer, node: Node) -> Value:
-    old, order = node.inputs[0], numbers(node.inputs[1])
+    old = node.inputs[0]
+    order = numbers(node.inputs[1])
     spare = RANK - old.rank
     assert spare >= 0, "the legaliser splits a transpose of more axes"
     return k.transpose(k.of(old), [*range(spare), *(axis + spare for axis in order)])
@@ -52,14 +54,17 @@ def _concatenate(k: Conformer, node: Node) -> Value:
 
 @conforms("STRIDED_SLICE")
 def _slice(k: Conformer, node: Node) -> Value:
-    old, wanted, to_the_end = node.inputs[0], node.outputs[0].shape, node.options.get("endMask", 0)
+    old = node.inputs[0]
+    wanted = node.outputs[0].shape
+    end_mask = node.options.get("endMask", 0)
     limits = enumerate(zip(*map(numbers, node.inputs[1:]), strict=True))
     ranges = {
-        axis: (start, None if to_the_end >> axis & 1 else stop, step)
+        axis: (start, None if end_mask & (1 << axis) else stop, step)
         for axis, (start, stop, step) in limits
         if wanted[axis] != old.shape[axis]
     }
-    x, shape = k.of(old), old.shape
+    x = k.of(old)
+    shape = old.shape
     if old.rank <= RANK:
         return k.sliced(x, {axis + RANK - old.rank: each for axis, each in ranges.items()}, lifted(wanted))
     for axis, each in ranges.items():
@@ -71,22 +76,25 @@ def _slice(k: Conformer, node: Node) -> Value:
 
 @conforms("PAD PADV2")
 def _pad(k: Conformer, node: Node) -> Value:
-    """The kernel takes only floats, and a finite constant to fill with.
+    """Use the kernel for floats with a finite constant fill, which is all it takes, and else concatenate.
 
-    The accelerator merges it into a pool, convolution or sum that follows, and forgets what the fill was.
+    It needs a barrier: the accelerator merges it into a pool, convolution or sum that follows, and forgets
+    what the fill was.
     """
-    e, (old, table, *given) = k.e, node.inputs
-    x, shape, widths = k.of(old), old.shape, numbers(table)
+    e = k.e
+    old, table, *given = node.inputs
+    x = k.of(old)
+    shape = old.shape
+    widths = numbers(table)
     fill = given[0] if given else e.constant(0, old.dtype)
     if old.rank <= RANK and x.dtype == FLOAT32 and fill.number is not None and math.isfinite(fill.number):
         table = e.integers([[0, 0]] * (RANK - old.rank) + widths)
-        return k.apart(k.op(node.code, [x, table, *given], lifted(node.outputs[0].shape)))
+        return k.fusion_barrier(k.op(node.code, [x, table, *given], lifted(node.outputs[0].shape)))
     for axis, (low, high) in enumerate(widths):
         if low or high:
             view, place = around(shape, axis)
-            before, after = (
-                [k.tiled(k.of(fill), with_size(view, place, n))] if n else [] for n in (low, high)
-            )
+            before = [k.tiled(k.of(fill), with_size(view, place, low))] if low else []
+            after = [k.tiled(k.of(fill), with_size(view, place, high))] if high else []
             x = k.concatenate([*before, k.reshape(x, view), *after], place)
             shape = with_size(shape, axis, x.shape[place])
     return x
@@ -94,22 +102,26 @@ def _pad(k: Conformer, node: Node) -> Value:
 
 @conforms("REVERSE_V2")
 def _reverse(k: Conformer, node: Node) -> Value:
-    """The shader gets the last axis wrong."""
+    """Reverse one axis. The shader gets the last one wrong, so that is swapped with its neighbour."""
     (axis,) = numbers(node.inputs[1])
     view, place = around(node.inputs[0].shape, axis)
-    x, swap = k.as_number(k.of(node.inputs[0], view)), (0, 1, 3, 2)
-    x = k.transpose(x, swap) if place == 3 else x
+    given = k.of(node.inputs[0], view)
+    x = k.as_number(given)
+    swap = (0, 1, 3, 2)
+    if place == 3:
+        x = k.transpose(x, swap)
     x = k.op("REVERSE_V2", [x, k.e.integers([min(place, 2)])], x.shape)
-    return k.cast(k.transpose(x, swap) if place == 3 else x, k.of(node.inputs[0], view).dtype)
+    if place == 3:
+        x = k.transpose(x, swap)
+    return k.cast(x, given.dtype)
 
 
 def gathered(k: Conformer, x: Value, indices: Value, axis: int) -> Value:
-    """LiteRT.js fails on constant indices."""
+    """Return a gather whose indices are a runtime tensor, because LiteRT.js fails on constant ones."""
     count: Size = product(indices.shape)
     places = k.runtime(k.reshape(indices, (count,)))
-    return k.cast(
-        k.op("GATHER", [k.as_number(x), places], with_size(x.shape, axis, count), axis=axis), x.dtype
-    )
+    result = k.op("GATHER", [k.as_number(x), places], with_size(x.shape, axis, count), axis=axis)
+    return k.cast(result, x.dtype)
 
 
 @conforms("GATHER")
@@ -135,12 +147,18 @@ def _update_slice(k: Conformer, node: Node) -> Value:
     old, update, corner = node.inputs
     partial = [axis for axis in range(old.rank) if old.shape[axis] != update.shape[axis]]
     if old.rank == RANK:
-        x, part, start = k.of(old), k.of(update), k.of(corner, (RANK,))
-    elif len(partial) == 1:
-        (view, place), (own, _) = (around(each.shape, partial[0]) for each in (old, update))
-        at = k.sliced(k.of(corner), {3: (partial[0], partial[0] + 1, 1)}, (1,) * RANK)
+        x = k.of(old)
+        part = k.of(update)
+        start = k.of(corner, (RANK,))
+    elif len(partial) == 1:  # the other axes are written whole, so they can merge
+        (axis,) = partial
+        view, place = around(old.shape, axis)
+        update_view, _ = around(update.shape, axis)
+        at = k.sliced(k.of(corner), {3: (axis, axis + 1, 1)}, (1,) * RANK)
         start = binary(k, "MUL", at, k.of(k.e.integers(np.arange(RANK) == place)))
-        x, part, start = k.of(old, view), k.of(update, own), k.reshape(start, (RANK,))
+        x = k.of(old, view)
+        part = k.of(update, update_view)
+        start = k.reshape(start, (RANK,))
     elif old.rank < RANK:
         raise NeedsSizes  # the legaliser lifts a static one
     else:

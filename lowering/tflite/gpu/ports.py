@@ -9,14 +9,20 @@ RANK = 4
 
 
 def port_dtype(dtype: np.dtype) -> np.dtype:
-    """LiteRT.js takes only these three."""
+    """Return uint8, int32 or float32, which are all that LiteRT.js takes."""
     if dtype == np.uint8:
         return dtype
     return FLOAT32 if dtypes.is_float(dtype) else INT32
 
 
 def port_shape(shape: Shape) -> Shape:
-    """Leading axes merge until four are left. No buffer can be empty, so one unused element stands in."""
+    """Return `shape` with its leading axes merged until at most four are left.
+
+    No buffer can be empty, so an empty tensor gets one unused element.
+    """
     if 0 in shape:
         return (1,)
-    return shape if len(shape) <= RANK else (product(shape[: 1 - RANK]), *shape[1 - RANK :])
+    if len(shape) <= RANK:
+        return shape
+    kept = RANK - 1
+    return (product(shape[:-kept]), *shape[-kept:])

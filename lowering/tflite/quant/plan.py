@@ -22,7 +22,8 @@ PICKS = frozenset(
 )
 BLENDS = frozenset({"AVERAGE_POOL_2D", "RESIZE_BILINEAR"})  # their result has their input's grid
 TESTS = frozenset("ARG_MAX ARG_MIN EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL".split())
-_FIXED = {
+# LiteRT's kernels prescribe the grid of these results.
+_MANDATED_GRIDS = {
     "LOGISTIC": Grid(INT8, 1 / 256, -128),
     "SOFTMAX": Grid(INT8, 1 / 256, -128),
     "TANH": Grid(INT8, 1 / 128, 0),
@@ -30,7 +31,7 @@ _FIXED = {
 _RESCALES = LAYERS | set(
     "ABS ADD BATCH_MATMUL ELU HARD_SWISH LEAKY_RELU MEAN MUL PRELU RELU RELU6 RSQRT SUB SUM".split()
 )
-INTEGER_OPS = _RESCALES | PICKS | BLENDS | TESTS | _FIXED.keys()
+INTEGER_OPS = _RESCALES | PICKS | BLENDS | TESTS | _MANDATED_GRIDS.keys()
 # LiteRT, tflite-micro or Vela lacks these.
 _NOT_INT16 = TESTS | set(
     "BATCH_MATMUL DEPTH_TO_SPACE ELU HARD_SWISH PRELU REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR".split()
@@ -44,6 +45,8 @@ _HUGE = 1e30
 
 @dataclass
 class QuantizationPlan:
+    """The nodes that compute on integers, and the grid for each float tensor that may need one."""
+
     integer: set[Node] = field(default_factory=set)
     grids: dict[Value, Grid] = field(default_factory=dict)
 
@@ -53,12 +56,14 @@ def float_inputs(node: Node) -> list[Value]:
 
 
 def is_fixed(x: Value) -> bool:
-    """Whether its elements are known, so that it can be made on any grid."""
+    """Return whether the elements of `x` are known, so that it can be made on any grid."""
     return x.constant or bool((fill := x.made_by("FILL")) and fill.inputs[1].constant)
 
 
 def fixed_span(x: Value) -> Span:
-    values = folding.contents(x if x.constant or x.node is None else x.node.inputs[1])
+    """Return the range of a tensor that `is_fixed`, widened to include 0."""
+    constant = x if x.constant or x.node is None else x.node.inputs[1]  # the number of a FILL
+    values = folding.contents(constant)
     return float(values.min(initial=0)), float(values.max(initial=0))
 
 
@@ -67,9 +72,10 @@ def _is_moderate(fixed: Value) -> bool:
 
 
 class Planner:
-    """`ranges` are those that samples gave. Without them, only the model's own grids are used.
+    """Decides which nodes of a float graph compute on integers.
 
-    With `everywhere`, each op that has an integer kernel gets it, whatever that costs in time or accuracy.
+    `ranges` are those that samples gave. Without them, only the model's own grids are used. With
+    `everywhere`, each op that has an integer kernel gets it, whatever that costs in time or accuracy.
     """
 
     def __init__(
@@ -79,24 +85,29 @@ class Planner:
         dtype: np.dtype = INT8,
         everywhere: bool = False,
     ) -> None:
-        self._main, self._dtype, self._everywhere = main, dtype, everywhere
+        self._main = main
+        self._dtype = dtype
+        self._everywhere = everywhere
         self._is_exact = ranges is None and not everywhere  # then it rounds only where the model does
         usable = {x: span for x, span in (ranges or {}).items() if max(map(abs, span)) < _HUGE}
         self._wanted = {x: Grid.covering(*span, dtype) for x, span in usable.items()}
-        self._pass_grids_back()
+        self._propagate_grids_backwards()
 
-    def _own(self, levels: Value) -> Grid:
-        assert isinstance(levels.grid, Grid)
-        grid = levels.grid.signed
-        return grid if self._is_exact or grid.dtype == self._dtype else Grid.covering(*grid.ends, self._dtype)
+    def _model_grid(self, quantized: Value) -> Grid:
+        """Return the grid to compute on for a tensor that the model quantises by itself."""
+        assert isinstance(quantized.grid, Grid)
+        grid = quantized.grid.signed
+        if self._is_exact or grid.dtype == self._dtype:
+            return grid
+        return Grid.covering(*grid.ends, self._dtype)
 
-    def _pass_grids_back(self) -> None:
-        """A tensor that is only going to be rounded to some grid may as well be made on it."""
+    def _propagate_grids_backwards(self) -> None:
+        """Give a tensor the grid that its only reader would round it to anyway."""
         readers = Counter(x for node in self._main.nodes if node.code != "SHAPE" for x in set(node.inputs))
         readers.update(self._main.outputs)
         for node in reversed(self._main.nodes):
             if node.code == "QUANTIZE":
-                grid: Grid | None = self._own(node.outputs[0])
+                grid: Grid | None = self._model_grid(node.outputs[0])
             else:
                 grid = self._wanted.get(node.outputs[0]) if node.code in PICKS else None
             for x in float_inputs(node):
@@ -104,19 +115,23 @@ class Planner:
                     self._wanted[x] = grid
 
     def plan(self, but: Collection[Node] = ()) -> QuantizationPlan:
-        plan, held = QuantizationPlan(set(), dict(self._wanted)), set()
+        """Return the plan in which the nodes of `but` stay in floats."""
+        plan = QuantizationPlan(grids=dict(self._wanted))
+        as_integers = set()  # the tensors that are made as integers
         for node in self._main.nodes:
             if node.code == "DEQUANTIZE":
-                plan.grids[node.outputs[0]] = self._own(node.inputs[0])
-                held.add(node.outputs[0])
+                plan.grids[node.outputs[0]] = self._model_grid(node.inputs[0])
+                as_integers.add(node.outputs[0])
                 continue
             if node in but or not float_inputs(node) or not self._has_kernel(node):
                 continue
             varying = [x for x in float_inputs(node) if not is_fixed(x)]
+            if not varying and not self._everywhere:
+                continue
+            # Only a layer is worth quantising its inputs for. Other ops must find them as integers.
             may_start = self._everywhere or (node.code in LAYERS and not self._is_exact)
-            if not (varying or self._everywhere) or not all(
-                x in (plan.grids if may_start else held) for x in varying
-            ):
+            available = plan.grids if may_start else as_integers
+            if not all(x in available for x in varying):
                 continue
             if node.code in TESTS:
                 ends = [fixed_span(x) if is_fixed(x) else plan.grids[x].ends for x in float_inputs(node)]
@@ -125,16 +140,18 @@ class Planner:
             elif grid := self._result_grid(node, [plan.grids[x] for x in varying]):
                 plan.integer.add(node)
                 plan.grids[node.outputs[0]] = grid
-                held.add(node.outputs[0])
+                as_integers.add(node.outputs[0])
         return plan
 
     def _has_kernel(self, node: Node) -> bool:
+        """Return whether `node` has an integer kernel that is worth using."""
         if node.code not in INTEGER_OPS:
             return False
         if self._dtype == INT16 and node.code in _NOT_INT16:
             return False
         if node.code in LAYERS:
-            if not (weight := weight_of(node)) or not all(x.constant for x in node.inputs[2:]):
+            weight = weight_of(node)
+            if not weight or not all(x.constant for x in node.inputs[2:]):
                 return False
             own = trained.scales_of(weight, channel_axis(node))
             return not self._is_exact or bool(own and own.is_plain)
@@ -145,6 +162,7 @@ class Planner:
         return not (is_square or may_grow or node.code in _SLOW)
 
     def _result_grid(self, node: Node, grids: list[Grid]) -> Grid | None:
+        """Return the grid of the result for inputs on `grids`, or None if the node must stay in floats."""
         wanted = self._wanted.get(node.outputs[0])
         fixed = [x for x in float_inputs(node) if is_fixed(x) and 0 not in x.shape]
         dtypes = {grid.dtype for grid in (*grids, wanted) if grid}
@@ -152,9 +170,9 @@ class Planner:
             return None
         if node.code in PICKS:
             return grids[0] if len(set(grids)) == 1 and not fixed else wanted
-        if node.code in BLENDS or node.code in _FIXED:
-            grid = _FIXED.get(node.code, grids[0])
-            if node.code in _FIXED and dtypes == {INT16}:
+        if node.code in BLENDS or node.code in _MANDATED_GRIDS:
+            grid = _MANDATED_GRIDS.get(node.code, grids[0])
+            if node.code in _MANDATED_GRIDS and dtypes == {INT16}:
                 grid = Grid(INT16, 2**-15, 0)
             return grid if grid == wanted or not self._is_exact else None
         if wanted is None or node.code in LAYERS:
@@ -163,7 +181,8 @@ class Planner:
             return None
         spans = list(map(fixed_span, fixed))
         scales = [grid.scale for grid in (*grids, *(Grid.covering(*span, wanted.dtype) for span in spans))]
-        least = (math.prod(scales) if node.code in ("MUL", "BATCH_MATMUL") else max(scales)) / _MOST_GAIN
+        input_scale = math.prod(scales) if node.code in ("MUL", "BATCH_MATMUL") else max(scales)
+        least = input_scale / _MOST_GAIN
         if wanted.scale >= least:
             return wanted
         return None if self._is_exact else Grid(wanted.dtype, float(np.float32(least)), wanted.zero)

@@ -13,13 +13,17 @@ INTEGER, DYNAMIC = "integer", "dynamic_int8"
 
 
 class Probe(Realizer):
-    """Its last input holds a 1 for each switch that is on. At most one of an op's switches may be."""
+    """Builds a graph whose last input holds a 1 for each switch that is on.
+
+    At most one of an op's switches may be on.
+    """
 
     def __init__(
         self, plan: QuantizationPlan, storage: Storage, switches: Mapping[tuple[Node, str], int]
     ) -> None:
-        super().__init__(QuantizationPlan(set(), plan.grids), storage)
-        self._places, self._switches = switches, Value(FLOAT32, (len(switches),))
+        super().__init__(QuantizationPlan(grids=plan.grids), storage)
+        self._places = switches
+        self._switches = Value(FLOAT32, (len(switches),))
 
     def subgraph(self, old: Subgraph) -> Subgraph:
         new = super().subgraph(old)
@@ -27,10 +31,12 @@ class Probe(Realizer):
         return new
 
     def rewrite(self, node: Node) -> None:
-        if not (kinds := [kind for kind in (INTEGER, DYNAMIC) if (node, kind) in self._places]):
+        """Emit `exact + switch * (rough - exact)` for each quantised version of `node`."""
+        kinds = [kind for kind in (INTEGER, DYNAMIC) if (node, kind) in self._places]
+        if not kinds:
             super().rewrite(node)
             return
-        (exact,) = self.on_floats(node, None)
+        (exact,) = self.on_floats(node, mode=None)
         total = exact
         for kind in kinds:
             if kind == INTEGER:
@@ -45,7 +51,7 @@ class Probe(Realizer):
     def _switch(self, place: int) -> Value:
         limits = [np.array([number], INT32) for number in (place, place + 1, 1)]
         constants = [
-            Value(INT32, (1,), None, data, constant=True, known_at_allocation=True) for data in limits
+            Value(INT32, (1,), data=data, constant=True, known_at_allocation=True) for data in limits
         ]
         shape = (1,) if self._node.outputs[0].rank else ()
         options = {} if shape else {"shrinkAxisMask": 1}

@@ -22,55 +22,71 @@ _LARGEST_BIAS = 2**30
 _LEAST_GAIN = 2.0**-30  # from the products' scale to the result's
 
 
+def _constant(array: np.ndarray, grid: Scales | None = None) -> Value:
+    return Value(array.dtype, array.shape, data=array, constant=True, known_at_allocation=True, grid=grid)
+
+
 class Realizer:
-    def __init__(self, plan: QuantizationPlan, storage: Storage, uses_trained: bool = True) -> None:
-        self.plan, self.storage, self._uses_trained = plan, storage, uses_trained
+    """Rebuilds a float subgraph by a plan, and converts between floats and integers where they meet."""
+
+    def __init__(self, plan: QuantizationPlan, storage: Storage, *, uses_trained: bool = True) -> None:
+        self.plan = plan
+        self.storage = storage
+        self._uses_trained = uses_trained
         self.nodes: list[Node] = []
         self.plain: dict[Value, Value] = {}  # what each old value became, in its own dtype
-        self.levels: dict[Value, Value] = {}  # of the old floats that were made as integers
+        self.quantized: dict[Value, Value] = {}  # of the old floats that were made as integers
         self._made: dict[Any, Value] = {}
         self._weights: dict[Any, Value] = {}
 
     def subgraph(self, old: Subgraph) -> Subgraph:
+        """Return the quantised version of `old`."""
         self.plain.update((x, x) for x in old.inputs)
-        for self._node in old.nodes:
-            self.rewrite(self._node)
+        for node in old.nodes:
+            self._node = node  # whose location the new nodes get
+            self.rewrite(node)
         outputs: list[Value] = []
         for x in map(self.value, old.outputs):
-            is_taken = x in old.inputs or x in outputs
-            outputs.append(self.emit("QUANTIZE" if x.grid else "CAST", [x], x, x.grid) if is_taken else x)
+            if x in old.inputs or x in outputs:  # each output must be a tensor of its own
+                x = self.emit("QUANTIZE" if x.grid else "CAST", [x], like=x, grid=x.grid)
+            outputs.append(x)
         new = Subgraph(list(old.inputs), self.nodes, outputs)
         new.prune()
         return new
 
     def rewrite(self, node: Node) -> None:
         if node.code == "QUANTIZE":
-            (x,), (result,) = node.inputs, node.outputs
+            (x,) = node.inputs
+            (result,) = node.outputs
             assert isinstance(result.grid, Grid)
             self.plain[result] = self.on_grid(x, result.grid) if x.is_float else self.value(x)
         elif node.code == "DEQUANTIZE":
-            self.levels[node.outputs[0]] = self.value(node.inputs[0])
+            self.quantized[node.outputs[0]] = self.value(node.inputs[0])
+        elif node in self.plan.integer and node.code in TESTS:  # their results are bools or positions
+            self.plain[node.outputs[0]] = self.on_integers(node)
         elif node in self.plan.integer:
-            (self.plain if node.code in TESTS else self.levels)[node.outputs[0]] = self.on_integers(node)
+            self.quantized[node.outputs[0]] = self.on_integers(node)
         else:
             self.plain.update(zip(node.outputs, self.on_floats(node, self.storage(node)), strict=True))
 
     def emit(
         self, code: str, inputs: Sequence[Value], like: Value, grid: Any = None, **options: Any
     ) -> Value:
-        """A node whose result has the shape of `like`, and its dtype too unless there is a `grid`."""
+        """Return a new node's result, with the shape of `like` and the dtype of `grid` or `like`."""
         node = Node(code, list(inputs), options, self._node.location)
         node.outputs.append(Value(grid.dtype if grid else like.dtype, like.shape, node, grid=grid))
         self.nodes.append(node)
         return node.outputs[0]
 
     def value(self, old: Value) -> Value:
+        """Return the new value of `old` in its own dtype, dequantised if it was made as integers."""
         if old not in self.plain:
-            self.plain[old] = old if old.constant else self.emit("DEQUANTIZE", [self.levels[old]], old)
+            self.plain[old] = old if old.constant else self.emit("DEQUANTIZE", [self.quantized[old]], old)
         return self.plain[old]
 
     def on_grid(self, old: Value, grid: Grid) -> Value:
-        held = self.levels.get(old)
+        """Return the new value of the float `old`, as integers on `grid`."""
+        held = self.quantized.get(old)
         if held and held.grid == grid:
             return held
         if (old, grid) not in self._made:
@@ -87,7 +103,10 @@ class Realizer:
     # Ops on integers
 
     def on_integers(self, node: Node) -> Value:
-        grids, result, options = self.plan.grids, node.outputs[0], dict(node.options)
+        """Emit `node` on integers, and return its result."""
+        grids = self.plan.grids
+        result = node.outputs[0]
+        options = dict(node.options)
         dtype = next(grids[x].dtype for x in (result, *node.inputs) if x in grids)
 
         def operand(x: Value) -> Value:
@@ -108,39 +127,42 @@ class Realizer:
         return self.emit(node.code, inputs, result, grids.get(result), **options)
 
     def _weight_and_bias(self, node: Node, given: Grid, result: Grid) -> list[Value]:
+        """Return the int8 weight and the integer bias of a layer whose input is on the grid `given`."""
         _, weight, *bias = node.inputs
-        if (own := self._weights.get(key := (weight, weights.channel_axis(node), "integer"))) is None:
-            own = self._weights[key] = weights.stored(weight, weights.symmetric(node), INT8)
-        assert isinstance(own.grid, Scales)
-        steps = own.grid.scales
+        key = (weight, weights.channel_axis(node), "integer")
+        if key not in self._weights:
+            self._weights[key] = weights.stored(weight, weights.symmetric(node), INT8)
+        stored = self._weights[key]
+        assert isinstance(stored.grid, Scales)
+        scales = stored.grid.scales
         if node.outputs[0].name == BLEND_NAME:
-            steps = np.full_like(steps, BLEND_STEP)
-        numbers = folding.contents(bias[0]).astype(np.float64) if bias else np.zeros(len(steps))
+            scales = np.full_like(scales, BLEND_STEP)
+        numbers = folding.contents(bias[0]).astype(np.float64) if bias else np.zeros(len(scales))
         dtype = INT64 if given.dtype == INT16 else INT32
-        least = np.abs(numbers) / (_LARGEST_BIAS << 8 * (dtype == INT64))  # of a channel that is all but dead
-        steps = np.maximum(steps, np.maximum(least, result.scale * _LEAST_GAIN) / given.scale).astype(FLOAT32)
-        if not np.array_equal(steps, own.grid.scales):
-            own = weights.stored(weight, dataclasses.replace(own.grid, scales=steps), INT8)
-        product = Scales((steps * np.float64(given.scale)).astype(FLOAT32), np.zeros(len(steps), int))
-        levels = np.rint(numbers / product.scales).astype(dtype)
-        return [
-            own,
-            Value(dtype, levels.shape, None, levels, constant=True, known_at_allocation=True, grid=product),
-        ]
+        largest_bias = _LARGEST_BIAS << 8 if dtype == INT64 else _LARGEST_BIAS
+        # A channel whose weights are nearly zero gets a coarser scale, or else its bias would overflow.
+        least = np.maximum(np.abs(numbers) / largest_bias, result.scale * _LEAST_GAIN)
+        scales = np.maximum(scales, least / given.scale).astype(FLOAT32)
+        if not np.array_equal(scales, stored.grid.scales):
+            stored = weights.stored(weight, dataclasses.replace(stored.grid, scales=scales), INT8)
+        bias_grid = Scales((scales * np.float64(given.scale)).astype(FLOAT32), np.zeros(len(scales), int))
+        return [stored, _constant(np.rint(numbers / bias_grid.scales).astype(dtype), bias_grid)]
 
     # Ops on floats
 
     def on_floats(self, node: Node, mode: str | None) -> list[Value]:
-        if node.code == "SHAPE" and node.inputs[0] in self.levels:
-            inputs = [self.levels[node.inputs[0]]]
+        """Emit `node` on floats, with its weight stored as `mode` says, and return its results."""
+        if node.code == "SHAPE" and node.inputs[0] in self.quantized:  # which need not be dequantised
+            inputs = [self.quantized[node.inputs[0]]]
         else:
             inputs = list(map(self.value, node.inputs))
         new = dataclasses.replace(node, inputs=inputs, options=dict(node.options))
         new.outputs = [dataclasses.replace(x, node=new) for x in node.outputs]
         new.subgraphs = {key: self._inner(subgraph) for key, subgraph in node.subgraphs.items()}
         if (weight := weights.weight_of(node)) and node.outputs[0].name != BLEND_NAME:
-            if (key := (weight, node.code, weights.channel_axis(node), mode)) not in self._made:
-                self._made[key] = self._stored(node, weight, mode)
+            key = (weight, node.code, weights.channel_axis(node), mode)
+            if key not in self._made:
+                self._made[key] = self._stored_weight(node, weight, mode)
             inputs[1] = self._made[key]
             if node.code in ("FULLY_CONNECTED", "BATCH_MATMUL") and not inputs[1].is_float:
                 new.options["asymmetricQuantizeInputs"] = True
@@ -148,9 +170,9 @@ class Realizer:
         return new.outputs
 
     def _inner(self, subgraph: Subgraph) -> Subgraph:
-        return Realizer(QuantizationPlan(), self.storage, self._uses_trained).subgraph(subgraph)
+        return Realizer(QuantizationPlan(), self.storage, uses_trained=self._uses_trained).subgraph(subgraph)
 
-    def _stored(self, node: Node, weight: Value, mode: str | None) -> Value:
+    def _stored_weight(self, node: Node, weight: Value, mode: str | None) -> Value:
         if mode == "float16":
             largest = np.finfo(FLOAT16).max
             halves = weights.computed(weight, FLOAT16, lambda x: np.clip(x, -largest, largest))
@@ -161,31 +183,24 @@ class Realizer:
         if mode == "dynamic_int4" and has_rows and weight.shape[1] % BLOCK == 0:
             return weights.stored(weight, weights.in_blocks(weight), INT4)
         dtype = INT4 if mode == "weight_only_int4" else INT8
-        levels = weights.stored(weight, weights.symmetric(node, dtype), dtype)
+        quantized = weights.stored(weight, weights.symmetric(node, dtype), dtype)
         if mode.startswith("dynamic") or node.code == "EMBEDDING_LOOKUP":
-            return levels
-        return self.emit("DEQUANTIZE", [levels], weight)
+            return quantized
+        return self.emit("DEQUANTIZE", [quantized], weight)
 
     def _as_trained(self, node: Node, weight: Value) -> Value:
-        """The same numbers, from the integers that the model stores."""
+        """Return `weight` from the integers that the model stores, or as it is if there are none."""
         own = trained.scales_of(weight, weights.channel_axis(node)) if self._uses_trained else None
         if own is None:
             return weight
-        levels = weights.stored(weight, own.scales, INT4 if own.fits_int4 else INT8)
+        quantized = weights.stored(weight, own.scales, INT4 if own.fits_int4 else INT8)
         if own.is_plain and node.code == "EMBEDDING_LOOKUP":
-            return levels
+            return quantized
         if not own.scales.block:
-            return self.emit("DEQUANTIZE", [levels], weight)
+            return self.emit("DEQUANTIZE", [quantized], weight)
         # DEQUANTIZE takes a scale for each row, so each block becomes a row.
-        levels.shape = len(own.scales.scales), own.scales.block
-        levels.grid = dataclasses.replace(own.scales, block=0)
-        blocks = self.emit("DEQUANTIZE", [levels], Value(FLOAT32, levels.shape))
-        shape = Value(
-            INT32,
-            (weight.rank,),
-            None,
-            np.array(weight.shape, INT32),
-            constant=True,
-            known_at_allocation=True,
-        )
+        quantized.shape = len(own.scales.scales), own.scales.block
+        quantized.grid = dataclasses.replace(own.scales, block=0)
+        blocks = self.emit("DEQUANTIZE", [quantized], Value(FLOAT32, quantized.shape))
+        shape = _constant(np.array(weight.shape, INT32))
         return self.emit("RESHAPE", [blocks, shape], weight)

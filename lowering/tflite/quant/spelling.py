@@ -1,4 +1,4 @@
-"""Respelling a float graph with the ops that have integer kernels in both tflite-micro and Arm's Vela."""
+"""Rewriting a float graph with the ops that have integer kernels in both tflite-micro and Arm's Vela."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,42 +14,50 @@ from lowering.tflite.quant.plan import PICKS
 from shape_inference import SizeEnv, product
 
 MASKED = -200.0  # stands for the huge negative numbers of attention masks, which no grid can hold
-_MASK_LEVEL = -1e4
+_MASK_THRESHOLD = -1e4
 _GELU_SLOPE = 1.702  # x * sigmoid(slope * x) is within 0.021 of GELU
 _MOST_PARTS = 10  # of a concatenation in tflite-micro
 _NEEDS_SIZES = ("BROADCAST_TO", "FILL", "RANGE", "SHAPE")
 
-_SPELLINGS: dict[str, Callable[..., Value | None]] = {}
+_REWRITES: dict[str, Callable[..., Value | None]] = {}
 
 
-def _spells(code: str) -> Callable[[Callable[..., Value | None]], object]:
-    return lambda function: _SPELLINGS.setdefault(code, function)
+def _rewrites(code: str) -> Callable[[Callable[..., Value | None]], object]:
+    return lambda function: _REWRITES.setdefault(code, function)
 
 
 def respell(main: Subgraph, sizes: SizeEnv, profile: Profile) -> Subgraph:
-    e, values, scores = Emitter(sizes, profile), {x: x for x in main.inputs}, _behind_softmax(main)
+    """Return `main` in ops that have integer kernels. Raises `LoweringError` if it computes with sizes."""
+    e = Emitter(sizes, profile)
+    values = {x: x for x in main.inputs}
+    scores = _score_nodes(main)
     for node in main.nodes:
         e.location = node.location
         inputs = [values.get(x, x) for x in node.inputs]
         if node in scores:
-            inputs = [_moderate(e, x) for x in inputs]
+            inputs = [_with_finite_masks(e, x) for x in inputs]
         applies = node.outputs[0].dtype == FLOAT32 or node.code == "REDUCE_ANY"
-        spelt = _SPELLINGS[node.code](e, node, *inputs) if applies and node.code in _SPELLINGS else None
+        replacement = None
+        if applies and node.code in _REWRITES:
+            replacement = _REWRITES[node.code](e, node, *inputs)
         if node.code == "NOT_EQUAL" and node.inputs[0].node in scores and inputs[1].number == -np.inf:
-            spelt = e.binary("GREATER", inputs[0], MASKED / 2)  # attention's test for a row that sees nothing
-        if spelt is None:
+            # This is attention's test for a row that is masked as a whole.
+            replacement = e.binary("GREATER", inputs[0], MASKED / 2)
+        if replacement is None:
             node.inputs = inputs
             e.nodes.append(node)
         else:
-            values[node.outputs[0]] = spelt
+            values[node.outputs[0]] = replacement
     new = e.finish(main.inputs, [values.get(x, x) for x in main.outputs])
-    if sizes.dims and (sizing := next((each for each in new.nodes if each.code in _NEEDS_SIZES), None)):
+    sizing = next((each for each in new.nodes if each.code in _NEEDS_SIZES), None)
+    if sizes.dims and sizing:
         fix = "convert program.refine(...), which has one size; in a shell, give each Dim with --dim"
         raise LoweringError([Obstacle(sizing.location, "an NPU cannot compute with sizes", fix)])
     return new
 
 
-def _behind_softmax(main: Subgraph) -> set[Node]:
+def _score_nodes(main: Subgraph) -> set[Node]:
+    """Return the nodes that scale, mask and move the input of a softmax."""
     found = set()
     wanted = {node.inputs[0] for node in main.nodes if node.code == "SOFTMAX"}
     for node in reversed(main.nodes):
@@ -59,13 +67,18 @@ def _behind_softmax(main: Subgraph) -> set[Node]:
     return found
 
 
-def _moderate(e: Emitter, x: Value) -> Value:
-    if not x.constant or x.dtype != FLOAT32 or not (is_mask := folding.contents(x) <= _MASK_LEVEL).any():
+def _with_finite_masks(e: Emitter, x: Value) -> Value:
+    """Return `x`, with `MASKED` for the huge negative numbers if it is a constant."""
+    if not x.constant or x.dtype != FLOAT32:
         return x
-    return e.constant(np.where(is_mask, MASKED, folding.contents(x)), FLOAT32)
+    array = folding.contents(x)
+    is_mask = array <= _MASK_THRESHOLD
+    if not is_mask.any():
+        return x
+    return e.constant(np.where(is_mask, MASKED, array), FLOAT32)
 
 
-@_spells("DIV")
+@_rewrites("DIV")
 def _divide(e: Emitter, node: Node, x: Value, y: Value) -> Value | None:
     if y.constant:
         return e.binary("MUL", x, e.binary("DIV", 1, y))
@@ -77,38 +90,40 @@ def _divide(e: Emitter, node: Node, x: Value, y: Value) -> Value | None:
     return None
 
 
-@_spells("GELU")
+@_rewrites("GELU")
 def _gelu(e: Emitter, node: Node, x: Value) -> Value:
     return e.binary("MUL", x, e.unary("LOGISTIC", e.binary("MUL", x, _GELU_SLOPE)))
 
 
-@_spells("RELU_N1_TO_1")
+@_rewrites("RELU_N1_TO_1")
 def _clamp(e: Emitter, node: Node, x: Value) -> Value:
     return e.binary("MINIMUM", e.binary("MAXIMUM", x, -1), 1)
 
 
-@_spells("CAST")
+@_rewrites("CAST")
 def _cast(e: Emitter, node: Node, x: Value) -> Value | None:
-    source = made.inputs[0] if (made := x.made_by("CAST")) else x
+    earlier = x.made_by("CAST")
+    source = earlier.inputs[0] if earlier else x
     if BOOL in (x.dtype, source.dtype):
         return e.select(x if x.dtype == BOOL else source, e.constant(1, FLOAT32), e.constant(0, FLOAT32))
     return x if x.dtype == FLOAT32 else None
 
 
-@_spells("REDUCE_ANY")
+@_rewrites("REDUCE_ANY")
 def _any(e: Emitter, node: Node, x: Value, axes: Value) -> Value:
     none = e.op("REDUCE_ALL", [e.unary("LOGICAL_NOT", x), axes], node.outputs[0].shape, **node.options)
     return e.unary("LOGICAL_NOT", none)
 
 
-@_spells("DEPTH_TO_SPACE")
+@_rewrites("DEPTH_TO_SPACE")
 def _depth_to_space(e: Emitter, node: Node, x: Value) -> Value:
-    (batch, height, width, channels), block = x.shape, node.options["blockSize"]
+    batch, height, width, channels = x.shape
+    block = node.options["blockSize"]
     rows = e.reshape(x, (batch * height, width, block, channels // block))
     return e.reshape(e.transpose(rows, [0, 2, 1, 3]), node.outputs[0].shape)
 
 
-@_spells("BROADCAST_TO")
+@_rewrites("BROADCAST_TO")
 def _broadcast(e: Emitter, node: Node, x: Value, shape: Value) -> Value | None:
     if not shape.constant:
         return None
@@ -117,31 +132,34 @@ def _broadcast(e: Emitter, node: Node, x: Value, shape: Value) -> Value | None:
 
 
 def _joined(e: Emitter, parts: Sequence[Value], axis: int) -> Value:
+    """Return `parts` concatenated in rounds, so that no node has more inputs than its kernel takes."""
     while len(parts) > 1:
         parts = [e.concatenate(parts[i : i + _MOST_PARTS], axis) for i in range(0, len(parts), _MOST_PARTS)]
     return parts[0]
 
 
-@_spells("CONCATENATION")
+@_rewrites("CONCATENATION")
 def _concatenate(e: Emitter, node: Node, *parts: Value) -> Value | None:
     return _joined(e, parts, node.options["axis"]) if len(parts) > _MOST_PARTS else None
 
 
-@_spells("REVERSE_V2")
+@_rewrites("REVERSE_V2")
 def _reverse(e: Emitter, node: Node, x: Value, axes: Value) -> Value | None:
-    if not isinstance(count := x.shape[axis := axes.number], int):
+    axis = axes.number
+    count = x.shape[axis]
+    if not isinstance(count, int):
         return None
     return _joined(e, [sliced(e, x, {axis: (i, i + 1, 1)}) for i in reversed(range(count))], axis)
 
 
-@_spells("EMBEDDING_LOOKUP")
+@_rewrites("EMBEDDING_LOOKUP")
 def _lookup(e: Emitter, node: Node, rows: Value, table: Value) -> Value:
     return e.gather(table, rows)
 
 
-@_spells("MEAN")
+@_rewrites("MEAN")
 def _mean(e: Emitter, node: Node, x: Value, axes: Value) -> Value | None:
-    """Vela averages over channels only if one of the other axes has size 1."""
+    """Merge the pixels into one axis. Vela averages over channels only if another axis has size 1."""
     if x.rank != 4 or axes.number != 3:
         return None
     rows = e.reshape(x, (1, product(x.shape[:3]), 1, x.shape[3]))

@@ -1,4 +1,4 @@
-"""Finding the scales of a weight that the model computes from stored integers, however it spells that."""
+"""Finding the scales of a weight that the model computes from stored integers, by whatever formula."""
 
 import functools
 from dataclasses import dataclass
@@ -12,11 +12,13 @@ from lowering.tflite.ir.grids import UINT8, Scales
 
 _MOVES = ("COMPUTED", "RESHAPE", "REVERSE_V2", "STRIDED_SLICE", "TRANSPOSE")
 _MOST_DEPTH = 32
-_SLACK = 0.01  # of a level, for the rounding of floats
+_SLACK = 0.01  # of a step, for the rounding of floats
 
 
 @dataclass(frozen=True)
 class Trained:
+    """The scales that a weight was quantised with before the export."""
+
     scales: Scales
     run: int  # how many elements share a scale
     fits_int4: bool
@@ -28,16 +30,18 @@ class Trained:
 
 
 def _affine(x: Value, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """For each element, the step and the offset that give it from an int8 level."""
+    """Return the `step` and `offset` of each element, if `x` is `step * q + offset` for int8 `q`."""
     if not x.is_prequantized or not depth:
         return None
     if x.node is None:
-        shift = 128 * (x.dtype == UINT8)
+        shift = 128 if x.dtype == UINT8 else 0
         return np.broadcast_to(np.float32(1), x.shape), np.broadcast_to(np.float32(shift), x.shape)
-    node, (source, *others) = x.node, x.node.inputs
+    node = x.node
+    source, *others = node.inputs
     if node.code == "MUL" and not source.is_prequantized:
         source, others = others[0], [source]
-    if (found := _affine(source, depth - 1)) is None:
+    found = _affine(source, depth - 1)
+    if found is None:
         return None
     step, offset = found
     operands = list(map(folding.contents, others))
@@ -51,15 +55,16 @@ def _affine(x: Value, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def _run_length(steps: np.ndarray, zeros: np.ndarray) -> int:
-    """The most neighbours in a row that always share both."""
+    """Return the length of the longest blocks of a row within which step and zero point never change."""
     differs = ((steps[:, 1:] != steps[:, :-1]) | (zeros[:, 1:] != zeros[:, :-1])).any(0)
     return int(np.gcd.reduce([steps.shape[1], *(np.flatnonzero(differs) + 1)]))
 
 
 @functools.lru_cache(1)
 def scales_of(weight: Value, axis: int) -> Trained | None:
-    """None unless int8 levels with a scale for each channel, or each block of one, give the weight."""
-    if (found := _affine(weight, _MOST_DEPTH)) is None:
+    """Return the scales of `weight`, or None unless int8 with one per channel or block gives it exactly."""
+    found = _affine(weight, _MOST_DEPTH)
+    if found is None:
         return None
     rows = [np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in (*found, folding.contents(weight))]
     steps, offsets, values = rows
@@ -69,11 +74,15 @@ def scales_of(weight: Value, axis: int) -> Trained | None:
         steps = np.where(steps == 0, steps.max(1, keepdims=True), steps)  # zeros that were filled in
         steps[steps == 0] = 1
         exact = values / steps + zeros
-        levels, run = np.rint(exact), _run_length(steps, zeros)
-        is_lossless = np.abs(exact - levels).max() < _SLACK
-    low, high = min(levels.min(), zeros.min()), max(levels.max(), zeros.max())
+        integers = np.rint(exact)
+        run = _run_length(steps, zeros)
+        is_lossless = np.abs(exact - integers).max() < _SLACK
+    low = min(integers.min(), zeros.min())
+    high = max(integers.max(), zeros.max())
     block = 0 if run == steps.shape[1] else run
-    if not (is_lossless and low >= -128 and high <= 127) or (block and (axis or block < 8)):
+    if not (is_lossless and low >= -128 and high <= 127):
+        return None
+    if block and (axis != 0 or block < 8):
         return None
     scales = Scales(steps[:, ::run].flatten(), zeros[:, ::run].astype(int).flatten(), axis, block)
-    return Trained(scales, run, bool(low >= -8 and high <= 7))
+    return Trained(scales, run, fits_int4=bool(low >= -8 and high <= 7))

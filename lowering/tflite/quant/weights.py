@@ -19,6 +19,7 @@ _LEAST_SCALE = 1e-12
 
 
 def weight_of(node: Node) -> Value | None:
+    """Return the constant float weight of a layer, or None if `node` has none."""
     if node.code not in _LAYERS:
         return None
     weight = node.inputs[1]
@@ -26,35 +27,39 @@ def weight_of(node: Node) -> Value | None:
 
 
 def name_of(node: Node) -> str:
-    """A layer goes by its module's name, and any other op by its line."""
+    """Return the name by which the user knows `node`: a layer's module, or else the op and its line."""
     if (weight := weight_of(node)) and weight.label:
         return weight.label.removesuffix(".qdata").removesuffix(".weight")
     return f"{node.location.op or node.code} at {short_place(node.location)}"
 
 
 def channel_axis(node: Node) -> int:
+    """Return the axis of a layer's weight that runs along its output channels."""
     if node.code == "BATCH_MATMUL":
-        return node.inputs[1].rank - 1 - node.options["adjY"]
+        rank = node.inputs[1].rank
+        return rank - 2 if node.options["adjY"] else rank - 1
     return 3 if node.code == "DEPTHWISE_CONV_2D" else 0
 
 
 def computed(
     x: Value, dtype: np.dtype, function: Callable[[np.ndarray], np.ndarray], grid: Grid | Scales | None = None
 ) -> Value:
-    """A constant that is worked out from `x` when the file is written."""
+    """Return the constant `function(x)`, which is worked out only when the file is written."""
     node = Node("COMPUTED", [x], {"function": function}, Location())
     node.outputs.append(Value(dtype, x.shape, node, constant=True, known_at_allocation=True, grid=grid))
     return node.outputs[0]
 
 
 def stored(weight: Value, scales: Scales, dtype: np.dtype) -> Value:
+    """Return `weight` as integers of `dtype`, on these scales."""
     limits = ml_dtypes.iinfo(dtype)
-    return computed(weight, dtype, lambda x: np.clip(levels(x, scales), limits.min, limits.max), scales)
+    return computed(weight, dtype, lambda x: np.clip(_quantize(x, scales), limits.min, limits.max), scales)
 
 
-def levels(x: np.ndarray, scales: Scales) -> np.ndarray:
+def _quantize(x: np.ndarray, scales: Scales) -> np.ndarray:
     if scales.block:
-        x, shape = x.reshape(-1, scales.block), [-1, 1]
+        x = x.reshape(-1, scales.block)
+        shape = [-1, 1]
     else:
         shape = [-1 if axis == scales.axis else 1 for axis in range(x.ndim)]
     result = np.rint(x / scales.scales.reshape(shape))
@@ -63,18 +68,24 @@ def levels(x: np.ndarray, scales: Scales) -> np.ndarray:
 
 
 def symmetric(node: Node, dtype: np.dtype = INT8) -> Scales:
-    """One scale for each output channel: those that the user trained, or else by the largest element."""
-    weight, axis, most = node.inputs[1], channel_axis(node), ml_dtypes.iinfo(dtype).max
+    """Return a scale for each output channel: the trained one, or else one that fits its largest element."""
+    weight = node.inputs[1]
+    axis = channel_axis(node)
     found = trained.scales_of(weight, axis)
     if found and found.is_plain and (dtype == INT8 or found.fits_int4):
         return found.scales
-    x, others = folding.contents(weight), tuple(set(range(weight.rank)) - {axis})
+    x = folding.contents(weight)
+    others = tuple(set(range(weight.rank)) - {axis})
     largest = np.maximum(x.max(others), -x.min(others))
-    return Scales(np.maximum(largest / most, _LEAST_SCALE, dtype=FLOAT32), np.zeros(len(largest), int), axis)
+    scales = np.maximum(largest / ml_dtypes.iinfo(dtype).max, _LEAST_SCALE, dtype=FLOAT32)
+    return Scales(scales, np.zeros(len(scales), int), axis)
 
 
 def in_blocks(weight: Value) -> Scales:
-    """By the largest element too. Clipping it lowers the weights' error, but raised SmolLM2's perplexity."""
+    """Return an int4 scale for each block: the trained one, or else one that fits its largest element.
+
+    Clipping that element lowers the error of the weights, but it raised SmolLM2's perplexity.
+    """
     found = trained.scales_of(weight, 0)
     if found and found.fits_int4 and not found.scales.zeros.any() and found.run % BLOCK == 0:
         scales = found.scales.scales.repeat(found.run // BLOCK)

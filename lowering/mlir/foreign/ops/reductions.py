@@ -19,7 +19,7 @@ from lowering.ir import (
     sorting_order,
     splat_value,
 )
-from lowering.ir.elements import is_ruler
+from lowering.ir.elements import is_iota
 from lowering.library.scans import cumsum, prefix_scan
 from lowering.library.selection import arg_extreme
 from lowering.library.windows import max_pool
@@ -74,7 +74,7 @@ _EXTREMES = {
 def counts_along(x: Tensor, axis: int) -> bool:
     """Whether `x` holds each element's place on `axis`."""
     seen = Seen.of(x)
-    return is_ruler(seen.value) and [place for place in seen.places if place is not None] == [axis]
+    return is_iota(seen.value) and [place for place in seen.places if place is not None] == [axis]
 
 
 def _arg_extreme(b: Builder, body: Graph, inputs: Tensors, starts: Tensors, axes: Axes) -> Tensors | None:
