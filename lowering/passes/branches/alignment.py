@@ -23,7 +23,7 @@ def outline(op: Op, with_sizes: bool = False) -> Hashable:
         return constant_key(op)
     if with_sizes:
         types: Hashable = tuple((x.element, x.shape) for x in (*op.operands, *op.results))
-        regions = tuple(region_outline(region, True) for region in op.regions)
+        regions = tuple(region_outline(region, with_sizes=True) for region in op.regions)
         return op.name, tuple(op.attributes.items()), types, regions
     free = {"choose": ("test",), "bind_size": ("name",), "dynamic_slice": ()}.get(op.name)
     free = tuple(op.definition.sizes) if free is None else free
@@ -78,10 +78,10 @@ class _Key(NamedTuple):
 
 
 def _keys(graph: Graph, shared: int, ops: Sequence[Op], number: Callable[..., int]) -> list[_Key]:
-    early = graph.ops[:shared]
+    prefix = graph.ops[:shared]
     constants = [op for op in graph.ops[shared:] if op.name == "constant"]
-    weights = _weights_behind([*early, *constants, *ops])
-    known = [*graph.parameters, *(x for op in early for x in op.results)]
+    weights = _weights_behind([*prefix, *constants, *ops])
+    known = [*graph.parameters, *(x for op in prefix for x in op.results)]
     lineages = {x: number("shared", place) for place, x in enumerate(known)}
     lineages.update({op.results[0]: number(constant_key(op)) for op in constants})
     exacts = dict(lineages)
@@ -132,12 +132,14 @@ def aligned(
     end = _common_length(a[start:][::-1], b[start:][::-1])
     matcher = difflib.SequenceMatcher(None, a[start : len(a) - end], b[start : len(b) - end], autojunk=False)
     middle = [(i + start, j + start, count) for i, j, count in matcher.get_matching_blocks()[:-1]]
-    done_a = done_b = 0
+    done_a = 0
+    done_b = 0
     for i, j, count in [(0, 0, start), *middle, (len(a) - end, len(b) - end, end)]:
         yield from ((op, None) for op in first[done_a:i])
         yield from ((None, op) for op in second[done_b:j])
         yield from zip(first[i : i + count], second[j : j + count], strict=True)
-        done_a, done_b = i + count, j + count
+        done_a = i + count
+        done_b = j + count
 
 
 def _common_length(a: Sequence[int], b: Sequence[int]) -> int:

@@ -101,7 +101,8 @@ class _Emitter(Rewriter):
 
     def _place(self, pending: _PendingIf, op: Op) -> bool:
         """Place `op` inside, before or after the pending `if`. Return False if that must be closed first."""
-        inputs, test = inputs_of(op), self._test_of(op)
+        inputs = inputs_of(op)
+        test = self._test_of(op)
         if op.name == "check":
             pending.checks.append(op)
             return True
@@ -110,11 +111,8 @@ class _Emitter(Rewriter):
             return True
         if op.name == "choose":
             test = op.attributes["test"]
-        if (
-            test is None
-            or (side := pending.side_of(test)) is None
-            or not pending.choices.keys().isdisjoint(inputs)
-        ):
+        side = None if test is None else pending.side_of(test)
+        if side is None or not pending.choices.keys().isdisjoint(inputs):
             return False
         if op.name == "choose":
             operands = op.operands[::-1] if side else op.operands
@@ -127,8 +125,11 @@ class _Emitter(Rewriter):
         return True
 
     def _add(self, op: Op) -> None:
-        b, operands = self.b, [self.values[x] for x in op.operands]
-        b.location, when = op.location, self.when.get(op, ALWAYS)
+        """Build `op` outside any `if`. A guard that it has becomes part of its operand."""
+        b = self.b
+        b.location = op.location
+        operands = [self.values[x] for x in op.operands]
+        when = self.when.get(op, ALWAYS)
         if op.name == "choose":
             self.values[op.results[0]] = b.select(b.truth(op.attributes["test"]), *operands)
             return
@@ -139,25 +140,29 @@ class _Emitter(Rewriter):
         self.values.update(zip(op.results, self.rewrite(op, operands), strict=True))
 
     def _close(self, pending: _PendingIf) -> None:
-        b, inside = self.b, {*pending.sides[0], *pending.sides[1], *(x.op for x in pending.choices)}
+        """Build the `if`. Its results are the choices, and then what later ops read of each side."""
+        b = self.b
+        inside = {*pending.sides[0], *pending.sides[1], *(x.op for x in pending.choices)}
         made = [[x for op in ops for x in op.results] for ops in pending.sides]
         escaping = {x for x in made[0] + made[1] if not inside.issuperset(self.users[x])}
         leaving = [[x for x in side if x in escaping or x in self.source.results] for side in made]
         shapes = [self._nonnegative(x.shape) for x in pending.choices]
-        regions, tests = [Graph(), Graph()], (pending.test, negate(pending.test))
+        regions = [Graph(), Graph()]
+        tests = (pending.test, negate(pending.test))
         for side, region in enumerate(regions):
             with b.inside(region):
                 branch = _Branch(b, self.values, self._stand_ins(pending.sides[side], tests[side]))
                 branch.add(pending.sides[side])
-                chosen = (branch.any_form(operands[side]) for operands in pending.choices.values())
+                chosen = (branch.value_of(operands[side]) for operands in pending.choices.values())
                 region.results = list(map(functools.partial(fit, b), chosen, shapes))
                 region.results += [branch.values[x] for x in leaving[side]]
+        # Both sides must return the same types, so each gives zeros for what leaves the other.
         count = len(shapes)
         own = [region.results[count:] for region in regions]
         for side, region in enumerate(regions):
             with b.inside(region):
-                idle = [b.full(x.shape, 0, x.element) for x in own[1 - side]]
-            region.results[count:] = [*idle, *own[1]] if side else [*own[0], *idle]
+                zeros = [b.full(x.shape, 0, x.element) for x in own[1 - side]]
+            region.results[count:] = [*zeros, *own[1]] if side else [*own[0], *zeros]
             region.prune()
         b.location = next(op for op in (*pending.sides[0], *pending.sides[1], *inside) if op).location
         types = [(x.element, x.shape) for x in regions[0].results]
@@ -177,11 +182,8 @@ class _Emitter(Rewriter):
         trial = Trial(self.b.sizes)
         for op in ops:
             trial.add(op, inputs_of(op))
-        if not (
-            constraints := [
-                constraint for constraint in trial.constraints if not self.region.proves(constraint)
-            ]
-        ):
+        constraints = [constraint for constraint in trial.constraints if not self.region.proves(constraint)]
+        if not constraints:
             return {}
         inside = self.region.given(test)
         unproved = [constraint for constraint in constraints if not inside.proves(constraint)]
@@ -190,16 +192,21 @@ class _Emitter(Rewriter):
         if not is_sound or self.region.point(*constraints) is None:
             reason = "the branch that it is in cannot be built for all sizes"
             raise LoweringError([Obstacle(ops[0].location, reason, "narrow the Dims' ranges")])
-        conditions = [all_of(*self._without_implied(constraints)), *([] if unproved else [test])]
+        conditions = [all_of(*self._without_implied(constraints))]
+        if not unproved:
+            conditions.append(test)
         for condition in conditions:
-            if self._satisfy(clamps := self._clamps(condition), constraints):
+            clamps = self._clamps(condition)
+            if self._satisfy(clamps, constraints):
                 return clamps
+        # No clamps do, so as few Dims as possible jump to one valid point where the condition fails.
         condition = min(conditions, key=lambda each: sum(map(length_of, sizes_in(each))))
         fork = Fork(self.region, condition)
         options = []
         for point in self._corners(all_of(condition, *constraints)):
             for name in list(point):
-                if self._satisfy(fewer := {key: n for key, n in point.items() if key != name}, constraints):
+                fewer = {key: n for key, n in point.items() if key != name}
+                if self._satisfy(fewer, constraints):
                     point = fewer
             options.append({name: fork.size(symbol(name), value) for name, value in point.items()})
         return min(options, key=lambda option: sum(map(length_of, option.values())))
@@ -249,7 +256,7 @@ class _Branch(Rewriter):
     def size(self, size: Size) -> Size:
         return self.b.sizes.simplify(substitute(size, self._stand_ins))
 
-    def any_form(self, old: Tensor) -> Tensor:
+    def value_of(self, old: Tensor) -> Tensor:
         return self.values[old] if old in self.values else self._outer[old]
 
     def add(self, ops: Sequence[Op]) -> None:
@@ -270,5 +277,5 @@ def _is_static(op: Op) -> bool:
 
 
 def _is_cheap(op: Op) -> bool:
-    """Arithmetic on scalars that cannot fail is not worth a branch."""
+    """Return whether `op` is arithmetic on scalars that cannot fail, which is not worth a branch."""
     return not (op.regions or op.may_trap or any(x.rank for x in (*op.operands, *op.results)))

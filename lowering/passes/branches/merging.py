@@ -66,18 +66,22 @@ class _Merger:
         self._bodies: dict[tuple[Graph | None, ...], Graph] = {}
 
     def _share(self, constants: Sequence[Op]) -> None:
+        """Add the constants of both sides, and keep equal ones only once."""
         kept: dict[object, Op] = {}
         for op in constants:
-            if kept.setdefault(key := constant_key(op), op) is op:
-                self.ops.append(op)
-            else:
+            key = constant_key(op)
+            if key in kept and kept[key] is not op:
                 self.values[op.results[0]] = kept[key].results[0]
+            else:
+                kept[key] = op
+                self.ops.append(op)
 
     def _dims(self) -> dict[str, DimRange]:
+        """Return the Dims of the merged graph, and note in `self.names` what the second side's become."""
         first, second = (side.dims for side in self.sides)
-        early = [name for name, dim in first.items() if not dim.value_dependent]
-        early += [op.attributes["name"] for op in self.ops if op.name == "bind_size"]
-        dims = {name: _widened(first[name], second[name]) for name in early}
+        names = [name for name, dim in first.items() if not dim.value_dependent]
+        names += [op.attributes["name"] for op in self.ops if op.name == "bind_size"]
+        dims = {name: _widened(first[name], second[name]) for name in names}
         for pair in self.pairs:
             if not any(op and op.name == "bind_size" for op in pair):
                 continue
@@ -96,17 +100,18 @@ class _Merger:
         """Yield what is known of each size that only one side binds: on the other it is 0."""
         for first, second in self.pairs:
             if first and not second and first.name == "bind_size":
-                size, is_bound = symbol(first.attributes["name"]), test
+                size = symbol(first.attributes["name"])
+                is_bound = test
             elif second and not first and second.name == "bind_size":
-                size, is_bound = self.names[second.attributes["name"]], negate(test)
+                size = self.names[second.attributes["name"]]
+                is_bound = negate(test)
             else:
                 continue
             yield any_of(is_bound, eq(size, 0))
 
     def run(self, test: Condition, context: Sequence[Condition]) -> Guarded:
-        self.fork = Fork(
-            Region(SizeEnv(self.result.dims.values()), [*context, *self._zeros_where_unbound(test)]), test
-        )
+        facts = [*context, *self._zeros_where_unbound(test)]
+        self.fork = Fork(Region(SizeEnv(self.result.dims.values()), facts), test)
         self.either = functools.cache(self.fork.condition)
         known = [*self.result.graph.parameters, *(x for op in self.ops for x in op.results)]
         self.known = list(dict.fromkeys(n for x in known for n in x.shape if not isinstance(n, int)))
@@ -117,25 +122,27 @@ class _Merger:
             if None not in pair:
                 self._add(self._joined(pair, self._operand), when)
                 continue
-            side = int(pair[0] is None)
+            side = 1 if pair[0] is None else 0
             add = functools.partial(self._add, when=when, side=side, always=conditions[side] == ALWAYS)
             is_choice = any(op and op.name == "choose" for op in pair)
             operand = self._operand if is_choice else functools.partial(self._with_fixed_sizes, add)
-            add(op := self._joined(pair, operand))
-            if op.name == "check":
+            op = self._joined(pair, operand)
+            add(op)
+            if op.name == "check":  # it needs no guard if it always holds on the other side
                 self._serves_both_sides(side, op.operands[0], None, op)
         results = zip(*(side.graph.results for side in self.sides), strict=True)
         self.result.graph.results = [self._operand(*pair) for pair in results]
         self.result.numbers = self._shape(*(side.numbers for side in self.sides))
         return self.result
 
-    def _add(self, op: Op, when: Condition, side: int | None = None, always: bool = False) -> None:
+    def _add(self, op: Op, when: Condition, *, side: int | None = None, always: bool = False) -> None:
         self.ops.append(op)
         if when != ALWAYS:
             self.result.when[op] = when
         if side is not None:
             self.owners[op] = side
-            self.unconditional.update([op] if always else [])
+            if always:
+                self.unconditional.add(op)
 
     # Sizes and conditions, from one side or both
 
@@ -143,9 +150,12 @@ class _Merger:
         return map_sizes(condition, lambda size: substitute(size, self.names)) if self.names else condition
 
     def _size(self, first: Size | None, second: Size | None) -> Size:
-        second = None if second is None else substitute(second, self.names)
-        if first is None or second is None:
-            return second if first is None else first
+        """Return a size that equals each side's own on that side. A lone op has None for the other."""
+        if second is None:
+            return first
+        second = substitute(second, self.names)
+        if first is None:
+            return second
         return self.fork.size(first, second, self.known)
 
     def _shape(self, *shapes: Sequence[Size] | None) -> tuple[Size, ...]:
@@ -169,38 +179,45 @@ class _Merger:
         if like.name == "choose":
             first, second = both(lambda op: op.attributes["test"])
             second = second and self._renamed(second)
-            attributes["test"] = self.either(first, second) if first and second else first or second
+            if first and second:
+                attributes["test"] = self.either(first, second)
+            else:
+                attributes["test"] = first or second
         elif like.name == "bind_size" and pair[0] is None:
             attributes["name"] = self.names[attributes["name"]].name  # type: ignore[union-attr]
         operands = tuple(value(*each) for each in _zipped(both(lambda op: op.operands)))
         bodies = _zipped(both(lambda op: op.regions))
-        regions = tuple(self._region(graphs, value, like.name == "composite") for graphs in bodies)
+        regions = tuple(self._region(graphs, value, closed=like.name == "composite") for graphs in bodies)
         op = Op(like.name, operands, attributes, like.location, regions)
-        op.results = tuple(self._made(olds, op) for olds in _zipped(both(lambda op: op.results)))
+        op.results = tuple(self._new_tensor(olds, op) for olds in _zipped(both(lambda op: op.results)))
         return op
 
-    def _made(self, olds: Sequence[Tensor | None], op: Op | None) -> Tensor:
+    def _new_tensor(self, olds: Sequence[Tensor | None], op: Op | None) -> Tensor:
         present = [x for x in olds if x is not None]
         shape = self._shape(*(None if x is None else x.shape for x in olds))
         new = Tensor(present[0].element, shape, present[0].builder, op)
         self.values.update(dict.fromkeys(present, new))
         return new
 
-    def _region(self, graphs: Sequence[Graph | None], value: Callable[..., Tensor], closed: bool) -> Graph:
+    def _region(self, graphs: Sequence[Graph | None], value: Callable[..., Tensor], *, closed: bool) -> Graph:
+        """Return the merged region. A `closed` one reads no outer value, so it is merged only once."""
         if closed and tuple(graphs) in self._bodies:
             return self._bodies[tuple(graphs)]
-        region = self._bodies[tuple(graphs)] = Graph()
+        region = Graph()
+        self._bodies[tuple(graphs)] = region
         parameters, ops, results = (
             _zipped([g and getattr(g, part) for g in graphs]) for part in ("parameters", "ops", "results")
         )
-        region.parameters = [self._made(olds, None) for olds in parameters]
+        region.parameters = [self._new_tensor(olds, None) for olds in parameters]
         region.ops = [self._joined(pair, value) for pair in ops]
         region.results = [value(*olds) for olds in results]
         return region
 
     def _operand(self, *olds: Tensor | None) -> Tensor:
+        """Return the merged value of each side's operand, which is a `choose` if they differ."""
         present = [self.values.get(x, x) for x in olds if x is not None]
-        first, second = present[0], present[-1]
+        first = present[0]
+        second = present[-1]
         if first is second:
             return first
         if (first, second) not in self._chosen:
@@ -212,7 +229,8 @@ class _Merger:
 
         They must stay fixed, since only a fixed 1 broadcasts.
         """
-        x, region = self._operand(*olds), self.fork.region
+        x = self._operand(*olds)
+        region = self.fork.region
         (old,) = (each for each in olds if each is not None)
         sizes = zip(x.shape, old.shape, strict=True)
         shape = tuple(own if isinstance(own, int) else now for now, own in sizes)
@@ -220,7 +238,8 @@ class _Merger:
             return x
         pairs = zip(x.shape, shape, strict=True)
         kept = tuple(region.sizes.simplify(minimum(now, own)) for now, own in pairs)
-        zeros, location = (0,) * x.rank, x.op.location if x.op else Location()
+        zeros = (0,) * x.rank
+        location = x.op.location if x.op else Location()
         high = tuple(canonical(own - size) for own, size in zip(shape, kept, strict=True))
 
         def made(name: str, operands: Sequence[Tensor], shape: Shape, /, **attributes: Any) -> Op:
@@ -228,10 +247,13 @@ class _Merger:
             op.results = (Tensor(x.element, shape, x.builder, op),)
             return op
 
-        add(op := made("slice", [x], kept, start=zeros, limit=kept, stride=(1,) * x.rank))
+        op = made("slice", [x], kept, start=zeros, limit=kept, stride=(1,) * x.rank)
+        add(op)
         if any(size != 0 for size in high):
-            self.ops.append(fill := made("constant", [], (), value=dtypes.to_array(0, x.element), name=""))
-            add(op := made("pad", [*op.results, *fill.results], shape, low=zeros, high=high, interior=zeros))
+            fill = made("constant", [], (), value=dtypes.to_array(0, x.element), name="")
+            self.ops.append(fill)
+            op = made("pad", [*op.results, *fill.results], shape, low=zeros, high=high, interior=zeros)
+            add(op)
         return op.results[0]
 
     def _choice(self, first: Tensor, second: Tensor) -> Tensor:
@@ -254,8 +276,8 @@ class _Merger:
 
         Their result is `general`. The other side's value is `special`, or True if that is None.
         """
-        ops = self._behind([general] if special is None else [general, special])
-        promoted = [op for op in self._behind([general]) if op in self.owners] + list(readers)
+        ops = self._ops_behind([general] if special is None else [general, special])
+        promoted = [op for op in self._ops_behind([general]) if op in self.owners] + list(readers)
         if any(op.name == "choose" for op in ops) or not self.unconditional.issuperset(promoted):
             return False
         if any(x.op in self.result.when and x.op not in self.owners for op in ops for x in inputs_of(op)):
@@ -274,7 +296,7 @@ class _Merger:
             self.result.when.pop(op, None)
         return True
 
-    def _behind(self, values: Sequence[Tensor]) -> list[Op]:
+    def _ops_behind(self, values: Sequence[Tensor]) -> list[Op]:
         """Return the lone ops that `values` depend on, and the shared ones that fold into those."""
         found: set[Op] = set()
         pending = list(values)
@@ -296,7 +318,8 @@ def _widened(first: DimRange, second: DimRange) -> DimRange:
     def outer(pick: Callable, a: Size | None, b: Size | None) -> Size | None:
         return None if a is None or b is None else pick(a, b)
 
-    low, high = outer(min, first.min, second.min), outer(max, first.max, second.max)
+    low = outer(min, first.min, second.min)
+    high = outer(max, first.max, second.max)
     return dataclasses.replace(first, min=low, max=high, limit=outer(maximum, first.limit, second.limit))
 
 

@@ -53,7 +53,8 @@ class Specialiser(Trial):
     def rewrite(self, op: Op, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if op.name == "broadcast_in_dim":  # an axis that is 1 only here does not grow
             self._recorder.enforce_op(self.b, op.definition, [x.shape for x in op.operands], op.attributes)
-        b, results = self.b, super().rewrite(op, operands)
+        b = self.b
+        results = super().rewrite(op, operands)
         if len(results) != 1:
             return results
         (result,) = results

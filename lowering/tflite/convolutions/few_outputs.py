@@ -16,7 +16,7 @@ _FEWEST_INPUTS = 32
 
 
 def by_rows(e: Emitter, layer: Layer) -> Value | None:
-    """The layer's result, if it has that few outputs."""
+    """Return the layer's result from two convolutions, or None unless it has that few outputs."""
     outputs, *taps, inputs = layer.kernel.shape
     if taps != [3, 3] or outputs > _MOST_OUTPUTS or inputs < _FEWEST_INPUTS:
         return None

@@ -20,6 +20,8 @@ _STEPS = ("strideH", "strideW", "dilationHFactor", "dilationWFactor")
 
 @dataclass(frozen=True)
 class Layer:
+    """A convolution of stride 1. `activation` is the schema's code for a fused one, or 0."""
+
     image: Value  # NHWC
     kernel: Value  # OHWI
     margins: tuple[Margin, Margin]
@@ -28,7 +30,7 @@ class Layer:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """Of the result."""
+        """The shape of the result."""
         axes = zip(self.image.shape[1:3], self.kernel.shape[1:3], self.margins, strict=True)
         counts = (size + sum(margin) - taps + 1 for size, taps, margin in axes)
         return (self.image.shape[0], *counts, self.kernel.shape[0])
@@ -46,11 +48,13 @@ class Layer:
 
 
 def same_margins(kernel: Value) -> tuple[Margin, Margin]:
+    """Return the margins that LiteRT's SAME padding gives this kernel."""
     rows, columns = (((taps - 1) // 2, taps // 2) for taps in kernel.shape[1:3])
     return rows, columns
 
 
 def layer_of(node: Node) -> Layer | None:
+    """Return `node` as a layer, or None unless it is a plain convolution with stored float weights."""
     if node.code != "CONV_2D" or any(node.options[key] != 1 for key in _STEPS):
         return None
     image, kernel, bias = node.inputs
@@ -63,7 +67,7 @@ def layer_of(node: Node) -> Layer | None:
 
 
 def padded(e: Emitter, image: Value, margins: Sequence[Margin]) -> Value:
-    """Never shared: XNNPACK folds a padding into the convolution that is its only reader."""
+    """Return a new PAD that is never shared. XNNPACK folds one into a convolution that alone reads it."""
     if not any(map(any, margins)):
         return image
     widths = [(0, 0), *margins, (0, 0)]
@@ -74,7 +78,7 @@ def padded(e: Emitter, image: Value, margins: Sequence[Margin]) -> Value:
 def derived(
     e: Emitter, kernel: Value, shape: Sequence[int], function: Callable[[np.ndarray], np.ndarray]
 ) -> Value:
-    """Other weights, which are computed in float64 when the file is written."""
+    """Return the weights `function(kernel)`, which are computed in float64 when the file is written."""
     return e.op("COMPUTED", [kernel], shape, function=lambda array: function(array.astype(np.float64)))
 
 
@@ -82,16 +86,19 @@ def add(e: Emitter, x: Value, y: Value, activation: int) -> Value:
     return e.op("ADD", [x, y], x.shape, **{ACTIVATION: activation})
 
 
-def counts_things(kernel: Value) -> bool:
-    """Whether its weights take so few values that a model may rely on exact sums, as of a mask."""
+def has_few_values(kernel: Value) -> bool:
+    """Return whether the weights take so few values that a model may rely on exact sums, as of a mask."""
     return len(np.unique(np.abs(folding.contents(kernel)[:2]))) <= 8
 
 
 def is_masked(kernel: Value) -> bool:
-    """Whether some filter leaves out a part of its window, as a causal one does."""
+    """Return whether some filter leaves out a part of its window, as a causal one does."""
     reads = np.any(folding.contents(kernel), axis=3)
     return bool(np.any(np.any(reads, axis=(1, 2)) & ~np.all(reads, axis=(1, 2))))
 
 
 def activated(e: Emitter, x: Value, activation: int) -> Value:
-    return next((e.unary(code, x) for code, number in ACTIVATIONS.items() if number == activation), x)
+    for code, number in ACTIVATIONS.items():
+        if number == activation:
+            return e.unary(code, x)
+    return x

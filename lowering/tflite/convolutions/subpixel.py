@@ -33,7 +33,7 @@ _AT_START = np.array([[[-1], [1], [0]], [[1], [0], [0]]]) / 4
 _AT_EDGES = _AT_START, _AT_START[::-1, ::-1]
 
 
-def _pays(e: Emitter, layer: Layer, source: Enlargement | None) -> bool:
+def _is_worthwhile(e: Emitter, layer: Layer, source: Enlargement | None) -> bool:
     if source is None or source.factor > _MOST_FACTOR:
         return False
     if not source.is_bilinear:
@@ -43,41 +43,45 @@ def _pays(e: Emitter, layer: Layer, source: Enlargement | None) -> bool:
 
 
 def from_small(e: Emitter, layer: Layer, convolve: Convolve) -> Value | None:
-    """The result of a layer that reads an enlarged image, alone or with other channels."""
+    """Return the result of a layer that reads an enlarged image, alone or with other channels, or None."""
     if layer.kernel.shape[1:3] != (3, 3) or layer.margins != same_margins(layer.kernel):
         return None
     joined = layer.image.made_by("CONCATENATION")
     images = joined.inputs if joined and joined.options["axis"] == 3 else [layer.image]
     images = [image for image in images if image.shape[3] != 0]
-    if not any(_pays(e, layer, image.enlarges) for image in images):
+    if not any(_is_worthwhile(e, layer, image.enlarges) for image in images):
         return None
     terms = []
     for part in _parts(e, layer, images):
         source = part.image.enlarges
-        if source is None or not _pays(e, layer, source):
+        if source is None or not _is_worthwhile(e, layer, source):
             terms.append(convolve(part))
+        elif source.is_bilinear:
+            terms.append(_bilinear(e, part, source, convolve))
         else:
-            terms.append(
-                _bilinear(e, part, source, convolve) if source.is_bilinear else _nearest(e, part, source)
-            )
+            terms.append(_nearest(e, part, source))
     while len(terms) > 1:
-        terms.append(add(e, terms.pop(), terms.pop(), 0 if terms else layer.activation))
+        activation = layer.activation if len(terms) == 2 else 0  # only the last sum has it
+        terms.append(add(e, terms.pop(), terms.pop(), activation))
     return terms[0]
 
 
 def _parts(e: Emitter, layer: Layer, images: list[Value]) -> Iterator[Layer]:
-    """Layers whose sum, before its activation, is this one."""
+    """Yield a layer for each image. Their sum, before its activation, is this layer."""
     if len(images) == 1:
         yield layer
         return
     ends = itertools.accumulate(image.shape[3] for image in images)
     for number, (image, end) in enumerate(zip(images, ends, strict=True)):
         kernel = sliced(e, layer.kernel, {3: (end - image.shape[3], end, 1)})
-        yield Layer(image, kernel, layer.margins, None if number else layer.bias)
+        yield Layer(image, kernel, layer.margins, bias=layer.bias if number == 0 else None)
 
 
 def _by_phase(e: Emitter, layer: Layer, image: Value, down: np.ndarray, across: np.ndarray) -> Layer:
-    """`down` and `across` give the share of each old pixel, by phase and tap."""
+    """Return the layer on the small `image` that gives every phase as channels.
+
+    `down` and `across` give the share of each old pixel, by phase and tap.
+    """
     outputs, _, _, inputs = layer.kernel.shape
     phases = len(down) * len(across)
     shape = (phases * outputs, down.shape[2], across.shape[2], inputs)
@@ -89,11 +93,13 @@ def _by_phase(e: Emitter, layer: Layer, image: Value, down: np.ndarray, across: 
 
 
 def _nearest(e: Emitter, layer: Layer, source: Enlargement) -> Value:
-    """With the phases counted from the second place of the pixel before, the last two read two old pixels.
+    """Return the layer's result on a nearest enlargement.
 
-    The others lie within one, and so are equal. A zero tap for the next pixel would let its NaN in.
+    With the phases counted from the second place of the pixel before, the last two read two old pixels. The
+    others lie within one, and so are equal. A zero tap for the next pixel would let its NaN in.
     """
-    factor, image = source.factor, source.image
+    factor = source.factor
+    image = source.image
 
     def convolved(down: np.ndarray, across: np.ndarray) -> Value:
         rows, columns = ((1, shares.shape[2] - 1) for shares in (down, across))
@@ -111,8 +117,13 @@ def _nearest(e: Emitter, layer: Layer, source: Enlargement) -> Value:
 
 
 def _bilinear(e: Emitter, layer: Layer, source: Enlargement, convolve: Convolve) -> Value:
-    """The edges and corners are then corrected, each from one line of the small image."""
-    image, plain = source.image, dataclasses.replace(layer, activation=0)
+    """Return the layer's result on a bilinear double.
+
+    One convolution is right within the image. The edges and corners are then corrected, each from one line of
+    the small image. A side is 0 for the first line along an axis, and 1 for the last.
+    """
+    image = source.image
+    plain = dataclasses.replace(layer, activation=0)
     inside = convolve(_by_phase(e, plain, image, _BLEND, _BLEND))
 
     def line(x: Value, sides: Mapping[int, int]) -> Value:
@@ -124,7 +135,7 @@ def _bilinear(e: Emitter, layer: Layer, source: Enlargement, convolve: Convolve)
         return _by_phase(e, dataclasses.replace(plain, bias=None), line(image, sides), *shares).emit(e)
 
     def with_line(x: Value, axis: int, side: int, new: Value) -> Value:
-        """LiteRT does this in place."""
+        """Return `x` with one edge replaced by `new`, which LiteRT does in place."""
         corner = [side * (x.shape[axis] - 1) if each == axis else 0 for each in range(4)]
         return e.op("DYNAMIC_UPDATE_SLICE", [x, new, e.sizes.vector(corner)], x.shape)
 

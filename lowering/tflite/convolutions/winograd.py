@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from lowering.ir import FLOAT32
-from lowering.tflite.convolutions.layers import Layer, add, counts_things, derived, is_masked, padded
+from lowering.tflite.convolutions.layers import Layer, add, derived, has_few_values, is_masked, padded
 from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.ir.graph import Value
 from lowering.tflite.legalize.windows import VALID
@@ -39,7 +39,9 @@ _LEAST_SAVING = 0.05
 
 
 def _cost(tile: Tile, image: Sequence[int], inputs: int, outputs: int) -> int:
-    products, whole = math.prod(m + 2 for m in tile), image[len(tile) :]
+    """Return the cost of a layer in this tile, in multiply-adds. The empty tile is the plain convolution."""
+    products = math.prod(m + 2 for m in tile)
+    whole = image[len(tile) :]  # the sizes that are not tiled
     places = math.prod(ceildiv(size, m) for size, m in zip(image, tile, strict=False)) * math.prod(whole)
     each = 3 ** len(whole) * inputs * outputs * (places + _PER_WEIGHT) + _PER_PRODUCT
     return products * each + _PER_ELEMENT[tile] * math.prod(image) * (inputs + outputs)
@@ -48,43 +50,60 @@ def _cost(tile: Tile, image: Sequence[int], inputs: int, outputs: int) -> int:
 def best_tile(
     sizes: SizeEnv, image: Sequence[Size], inputs: int, outputs: int, tiles: Sequence[Tile]
 ) -> Tile | None:
-    """The best for one image of a typical size, among those that lose little at the example's."""
+    """Return the best tile for one image of a typical size, or None if none saves enough.
+
+    It must also lose little at the example's size.
+    """
     if sizes.depends_on_values(names_in(*image)):
         return None
     cost = functools.partial(_cost, inputs=inputs, outputs=outputs)
-    example, typical = ([at(size) or 1 for size in image] for at in (sizes.example, sizes.typical))
-    scores = {
-        tile: cost(tile, typical) / cost((), typical)
-        + _PER_GROWTH * (math.prod((m + 2) / 3 for m in tile) - 1)
-        for tile in tiles
-        if cost(tile, example) <= 1.1 * cost((), example) + _UNNOTICED
-    }
-    return min(
-        (tile for tile in scores if scores[tile] < 1 - _LEAST_SAVING), key=scores.__getitem__, default=None
-    )
+    example = [sizes.example(size) or 1 for size in image]
+    typical = [sizes.typical(size) or 1 for size in image]
+    best = None
+    best_score = 1 - _LEAST_SAVING
+    for tile in tiles:
+        if cost(tile, example) > 1.1 * cost((), example) + _UNNOTICED:
+            continue
+        weight_growth = math.prod((m + 2) / 3 for m in tile) - 1
+        score = cost(tile, typical) / cost((), typical) + _PER_GROWTH * weight_growth
+        if score < best_score:
+            best = tile
+            best_score = score
+    return best
 
 
 @functools.cache
-def _mixtures(m: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each product, the shares of the inputs and those of the taps: Toom-Cook's matrices, transposed."""
+def _transform_matrices(m: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return Toom-Cook's two matrices, with a row for each product: of the inputs, and of the taps."""
     points = _POINTS[m]
-    inputs, taps = np.zeros((m + 2, m + 2)), np.zeros((m + 2, 3))
+    inputs = np.zeros((m + 2, m + 2))
+    taps = np.zeros((m + 2, 3))
     for row, point in enumerate(points):
         others = [other for other in points if other != point]
         inputs[row, :-1] = np.poly(others)[::-1]
         taps[row] = np.power(point, [0, 1, 2]) / math.prod(point - other for other in others)
-    inputs[-1], taps[-1, -1] = np.poly(points)[::-1], 1
+    inputs[-1] = np.poly(points)[::-1]  # the point at infinity
+    taps[-1, -1] = 1
     return inputs, taps
 
 
-def _mixed(e: Emitter, layer: Layer, shares: Mapping[int, np.ndarray]) -> Layer:
-    """Mix each tile's inputs along these axes, by a depthwise convolution without zero taps."""
-    x, channels = layer.image, layer.image.shape[3]
-    taps, margins, shape = [np.ones(1), np.ones(1)], [(0, 0), (0, 0)], list(x.shape)
+def _input_transform(e: Emitter, layer: Layer, shares: Mapping[int, np.ndarray]) -> Layer:
+    """Return `layer` with each tile's inputs mixed by `shares`, which has a row for each of some axes.
+
+    A depthwise convolution without zero taps does that.
+    """
+    x = layer.image
+    channels = x.shape[3]
+    taps = [np.ones(1), np.ones(1)]
+    margins = [(0, 0), (0, 0)]
+    shape = list(x.shape)
     options = {"strideH": 1, "strideW": 1}
     for axis, row in shares.items():
-        m, used, (before, after) = len(row) - 2, np.flatnonzero(row), layer.margins[axis]
-        first, last = int(used[0]), int(used[-1])
+        m = len(row) - 2
+        before, after = layer.margins[axis]
+        used = np.flatnonzero(row)
+        first = int(used[0])
+        last = int(used[-1])
         gap = 2 if (np.diff(used) == 2).all() else 1
         taps[axis] = row[first : last + 1 : gap]
         margins[axis] = before - first, after + last - 2
@@ -97,8 +116,10 @@ def _mixed(e: Emitter, layer: Layer, shares: Mapping[int, np.ndarray]) -> Layer:
     return dataclasses.replace(layer, image=image)
 
 
-def _places(e: Emitter, m: int, product: Callable[[int], list[Value]], activation: int) -> list[Value]:
-    """The outputs of each tile. Output i is the sum of each product times its point to the power of i.
+def _output_transform(
+    e: Emitter, m: int, product: Callable[[int], list[Value]], activation: int
+) -> list[Value]:
+    """Return the outputs of each tile. Output i sums each product times its point to the power of i.
 
     `product(number)` computes one, for each place along the later axes. Each is computed just before it is
     summed, so that few tensors are alive at once and they stay in the cache.
@@ -107,7 +128,9 @@ def _places(e: Emitter, m: int, product: Callable[[int], list[Value]], activatio
     def summed(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
         return [e.binary("ADD", x, y) for x, y in zip(left, right, strict=True)]
 
-    sums, differences = [], []
+    # The points come in pairs p and -p, so even powers need the sums and odd ones the differences.
+    sums = []
+    differences = []
     for number in range(1, m + 1, 2):
         pairs = zip(product(number), product(number + 1), strict=True)
         both = [(e.binary("ADD", x, y), e.binary("SUB", x, y)) for x, y in pairs]
@@ -125,15 +148,17 @@ def _places(e: Emitter, m: int, product: Callable[[int], list[Value]], activatio
 
 
 def _sources(e: Emitter, size: Size, skipped: int, m: int, tile_step: Size, place_step: Size) -> Value:
-    """For each of `size` outputs along an axis, where it lies among the tiles and their places."""
+    """Return, for each of `size` outputs along an axis, its index among the tiles and their places."""
     position = e.binary("ADD", e.sizes.iota(size), skipped)
     by_tile = e.binary("MUL", e.binary("FLOOR_DIV", position, m), e.sizes.scalar(tile_step))
     by_place = e.binary("MUL", e.binary("FLOOR_MOD", position, m), e.sizes.scalar(place_step))
     return e.binary("ADD", by_tile, by_place)
 
 
-def _woven(e: Emitter, places: Sequence[Value], tile: Tile, layer: Layer, skipped: Sequence[int]) -> Value:
-    """One GATHER interleaves and crops."""
+def _interleaved(
+    e: Emitter, places: Sequence[Value], tile: Tile, layer: Layer, skipped: Sequence[int]
+) -> Value:
+    """Return the layer's result from the outputs of its tiles. One GATHER interleaves and crops them."""
     batch, down, across, channels = places[0].shape
     _, height, width, _ = layer.shape
     if len(tile) == 1:
@@ -145,25 +170,35 @@ def _woven(e: Emitter, places: Sequence[Value], tile: Tile, layer: Layer, skippe
 
 
 def _in_tiles(e: Emitter, layer: Layer, tile: Tile, chosen: tuple[int, ...] = ()) -> list[Value]:
-    """Each place along the remaining tiled axes, the last fastest, for these products of the earlier."""
-    if (done := len(chosen)) == len(tile):
+    """Return a tensor for each place along the remaining tiled axes, of which the last varies fastest.
+
+    `chosen` holds the number of the product along each earlier axis.
+    """
+    done = len(chosen)
+    if done == len(tile):
         if tile == _LOCAL_TILE:
-            layer = _mixed(e, layer, {axis: _mixtures(2)[0][number] for axis, number in enumerate(chosen)})
+            layer = _input_transform(
+                e, layer, {axis: _transform_matrices(2)[0][number] for axis, number in enumerate(chosen)}
+            )
         return [_product(e, layer, tile, chosen)]
 
     def product(number: int) -> list[Value]:
-        part = layer if tile == _LOCAL_TILE else _mixed(e, layer, {done: _mixtures(tile[done])[0][number]})
+        part = (
+            layer
+            if tile == _LOCAL_TILE
+            else _input_transform(e, layer, {done: _transform_matrices(tile[done])[0][number]})
+        )
         return _in_tiles(e, part, tile, (*chosen, number))
 
-    return _places(e, tile[done], product, 0 if done else layer.activation)
+    return _output_transform(e, tile[done], product, 0 if done else layer.activation)
 
 
 def _product(e: Emitter, layer: Layer, tile: Tile, chosen: tuple[int, ...]) -> Value:
-    """The one at the point 1 counts once in each output, so it takes the bias."""
+    """Return one product. The one at the point 1 counts once in each output, so it takes the bias."""
 
     def mixed_taps(kernel: np.ndarray) -> np.ndarray:
         for m, number in zip(tile, chosen, strict=True):
-            kernel = np.einsum("t,ot...->o...", _mixtures(m)[1][number], kernel)
+            kernel = np.einsum("t,ot...->o...", _transform_matrices(m)[1][number], kernel)
         return kernel
 
     outputs, _, _, inputs = layer.kernel.shape
@@ -174,15 +209,16 @@ def _product(e: Emitter, layer: Layer, tile: Tile, chosen: tuple[int, ...]) -> V
 
 
 def tiled(e: Emitter, layer: Layer, tiles: Sequence[Tile]) -> Value | None:
-    """The layer's result, if one of these tiles makes it cheaper."""
+    """Return the layer's result in Winograd's form, or None unless one of these tiles makes it cheaper."""
     outputs, *taps, inputs = layer.kernel.shape
     tile = best_tile(e.env, layer.shape[1:3], inputs, outputs, tiles) if taps == [3, 3] else None
-    if tile is None or counts_things(layer.kernel) or is_masked(layer.kernel):
+    if tile is None or has_few_values(layer.kernel) or is_masked(layer.kernel):
         return None
     # Most mixtures start at a tile's second input, so the first tile must start in the margin.
-    margins, skipped = list(layer.margins), []
+    margins = list(layer.margins)
+    skipped = []
     for axis, (before, after) in enumerate(layer.margins[: len(tile)]):
         margins[axis] = 1, after
         skipped.append(1 - before)
     places = _in_tiles(e, dataclasses.replace(layer, margins=(margins[0], margins[1])), tile)
-    return _woven(e, places, tile, layer, skipped)
+    return _interleaved(e, places, tile, layer, skipped)

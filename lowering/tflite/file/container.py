@@ -1,6 +1,6 @@
 """The bytes of a file: the flatbuffer, then the buffers one by one, then a checksum.
 
-The flatbuffer is packed with stand-ins for its buffers and patched once their places are known,
+The flatbuffer is packed with placeholders for its buffers and patched once their places are known,
 so no more than one weight is ever copied at a time.
 """
 
@@ -33,7 +33,7 @@ def _array(data: np.ndarray | Pending) -> np.ndarray:
 
 
 def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """The bytes of `array` in row-major order, without a copy of the whole."""
+    """Yield the bytes of `array` in row-major order, without a copy of the whole."""
     if array.nbytes <= _CHUNK:
         yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     elif len(array) == 1:
@@ -47,7 +47,8 @@ def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
 def write(model: Any, file: BinaryIO) -> None:
     """Write a `ModelT`, which this uses up, to an empty file that is also open for reading."""
     sizes = [buffer.data.nbytes + 2 * _ALIGNMENT for buffer in model.buffers if buffer.data is not None]
-    if outside := sum(sizes) > _FLATBUFFER_LIMIT:
+    outside = sum(sizes) > _FLATBUFFER_LIMIT  # then a buffer is an offset and a size, and not a vector
+    if outside:
         set_metadata(model, "buffer_location", b"outside flatbuffers")
     filled = {i: buffer for i, buffer in enumerate(model.buffers) if buffer.data is not None}
     large = {i: buffer.data for i, buffer in filled.items() if buffer.data.nbytes > _TINY}
@@ -55,14 +56,18 @@ def write(model: Any, file: BinaryIO) -> None:
         if index not in large:
             buffer.data = next(_chunks(_array(buffer.data)))
         elif outside:
-            buffer.data, buffer.offset, buffer.size = None, 1, buffer.data.nbytes
+            buffer.size = buffer.data.nbytes
+            buffer.offset = 1  # a field that holds 0 would not be stored, and could not be patched
+            buffer.data = None
         else:
             buffer.data = np.zeros(1, np.uint8)
     head = _pack(model)
     file.write(head)
-    packed, store = packages.schema().Model.GetRootAs(head), _Store(file)
+    packed = packages.schema().Model.GetRootAs(head)
+    store = _Store(file)
     for index, data in large.items():
-        place, table = store.add(_array(data)), packed.Buffers(index)._tab
+        place = store.add(_array(data))
+        table = packed.Buffers(index)._tab
         if outside:
             struct.pack_into("<Q", head, table.Pos + table.Offset(_OFFSET_FIELD), place)
         else:  # a vector is its length and then its bytes, anywhere after the field that points to it
@@ -85,7 +90,7 @@ def _pack(model: Any) -> bytearray:
 
 
 def _aligning(buffer: Any) -> Callable[[Any], int]:
-    """The schema asks for aligned data, but its Python code does not see to that."""
+    """Return a `Pack` method that aligns the data. The schema asks for that, but its Python code does not."""
     pack = buffer.Pack
 
     def aligned(builder: Any) -> int:
@@ -104,13 +109,14 @@ class _Store:
         self._places: dict[tuple[int, int], list[int]] = {}
 
     def add(self, array: np.ndarray) -> int:
-        """Where the bytes of `array` start."""
+        """Store `array` unless an equal one is there, and return the offset at which its bytes start."""
         similar = self._places.setdefault((array.nbytes, zlib.crc32(next(_chunks(array)).data)), [])
         found = next((place for place in similar if self._holds(place, array)), None)
         end = self.file.seek(0, os.SEEK_END)
         if found is not None:
             return found
-        self.file.write(bytes(-(end + 4) % _ALIGNMENT) + struct.pack("<I", array.nbytes % 2**32))
+        padding = bytes(-(end + 4) % _ALIGNMENT)  # which aligns what follows the 4 bytes of the length
+        self.file.write(padding + struct.pack("<I", array.nbytes % 2**32))
         similar.append(self.file.tell())
         for chunk in _chunks(array):
             self.file.write(chunk.data)
@@ -122,7 +128,10 @@ class _Store:
 
 
 def _checksum(file: BinaryIO, length: int) -> int:
-    """Leaves the file at `length`. A mapping would count towards the peak memory."""
+    """Return the CRC-32 of the first `length` bytes, and leave the file at their end.
+
+    They are read in chunks, since a mapping would count towards the peak memory.
+    """
     file.seek(0)
     checksum = 0
     for start in range(0, length, _CHUNK):

@@ -51,7 +51,7 @@ def _make(table: str, **fields: Any) -> Any:
 
 
 def build_model(entries: Mapping[str, Entry], metadata: Mapping[str, np.ndarray]) -> Any:
-    """A `ModelT` whose buffers are `Pending`."""
+    """Return a `ModelT` with one signature for each entry. The buffers of its constants are `Pending`."""
     entries = {name: entry.as_written() for name, entry in entries.items()}
     mains = [entry.main for entry in entries.values()]
     inner = [subgraph for main in mains for subgraph in main.walk() if subgraph is not main]
@@ -82,11 +82,12 @@ def operator_code(name: str, version: int = 1) -> Any:
 
 
 def _example_values(sizes: SizeEnv) -> dict[str, int]:
-    """The sizes that a fresh interpreter starts from."""
+    """Return the value of each Dim that a fresh interpreter starts from."""
     return {UNNAMED.name: 1} | {name: dim.nearest(2) for name, dim in sizes.dims.items()} | sizes.examples
 
 
 def tensor_indices(subgraph: Subgraph) -> dict[Value, int]:
+    """Return the index of each tensor in the file: inputs first, then outputs, and then the rest."""
     used = (value for node in subgraph.nodes for value in (*node.inputs, *node.outputs))
     return {value: i for i, value in enumerate(dict.fromkeys([*subgraph.inputs, *subgraph.outputs, *used]))}
 
@@ -98,9 +99,14 @@ def _bytes_of(constant: Value) -> Pending:
 
     def paired() -> np.ndarray:
         nibbles = np.pad(folding.contents(constant).reshape(-1).view(np.uint8) & 15, (0, count % 2))
-        return nibbles[::2] | nibbles[1::2] << 4
+        return nibbles[::2] | (nibbles[1::2] << 4)
 
     return Pending((count + 1) // 2, paired)
+
+
+def _tensor_maps(names: Sequence[str], indices: Sequence[int]) -> list[Any]:
+    pairs = zip(names, indices, strict=True)
+    return [_make("TensorMap", name=name, tensorIndex=index) for name, index in pairs]
 
 
 class _Tables:
@@ -128,10 +134,8 @@ class _Tables:
             label = name if subgraph is main else f"{name}/{self.places[subgraph]}"
             self.subgraphs[self.places[subgraph]] = self._subgraph(label, subgraph, example)
         table = self.subgraphs[self.places[main]]
-        inputs, outputs = (
-            [_make("TensorMap", name=n, tensorIndex=i) for n, i in zip(names, indices, strict=True)]
-            for names, indices in ((entry.input_names, table.inputs), (entry.output_names, table.outputs))
-        )
+        inputs = _tensor_maps(entry.input_names, table.inputs)
+        outputs = _tensor_maps(entry.output_names, table.outputs)
         index = self.places[main]
         return _make("SignatureDef", inputs=inputs, outputs=outputs, signatureKey=name, subgraphIndex=index)
 
@@ -141,7 +145,8 @@ class _Tables:
         def index(values: Sequence[Value]) -> list[int]:
             return [indices[value] for value in values]
 
-        inputs, outputs = index(subgraph.inputs), index(subgraph.outputs)
+        inputs = index(subgraph.inputs)
+        outputs = index(subgraph.outputs)
         operators = [self._operator(node, index(node.inputs), index(node.outputs)) for node in subgraph.nodes]
         tensors = [self._tensor(value, example) for value in indices]
         for value, place in indices.items():
@@ -150,8 +155,9 @@ class _Tables:
         for node in subgraph.nodes:
             if node.code == "TOPK_V2":  # which puts off sizing its results if it sees a -1
                 tensors[indices[node.inputs[0]]].shapeSignature = None
-        ports = {"inputs": inputs, "outputs": outputs}
-        return _make("SubGraph", name=name, tensors=tensors, operators=operators, **ports)
+        return _make(
+            "SubGraph", name=name, tensors=tensors, operators=operators, inputs=inputs, outputs=outputs
+        )
 
     def _operator(self, node: Node, inputs: list[int], outputs: list[int]) -> Any:
         code = self.codes.setdefault(node.code, len(self.codes))
@@ -172,7 +178,7 @@ class _Tables:
         element = "RESOURCE" if value.dtype == RESOURCE else value.dtype.name.upper()
         return _make(
             "Tensor",
-            name=self._unique(value.name or ("constant" if value.constant else _origin(value))),
+            name=self._unique(value.name or _default_name(value)),
             type=getattr(packages.schema().TensorType, element),
             shape=shape,
             shapeSignature=None if is_static(*value.shape) else signature,
@@ -181,23 +187,29 @@ class _Tables:
         )
 
     def _quantization(self, grid: Grid | Scales, tensors: list[Any]) -> Any:
-        """The scales of blocks are a tensor of their own, which this adds to `tensors`."""
+        """Return the table for `grid`. The scales of blocks are a tensor, which this adds to `tensors`."""
         if isinstance(grid, Grid):
             return _make("QuantizationParameters", scale=[grid.scale], zeroPoint=[grid.zero])
         if not grid.block:
             vectors = {"scale": grid.scales, "zeroPoint": grid.zeros.astype(np.int64)}
             return _make("QuantizationParameters", **vectors, quantizedDimension=grid.axis)
         halves = grid.scales.astype(np.float16)
-        tensors.append(self._tensor(Value(halves.dtype, halves.shape, None, halves, constant=True), None))
+        tensors.append(
+            self._tensor(Value(halves.dtype, halves.shape, data=halves, constant=True), example=None)
+        )
         details = _make("BlockwiseQuantization", scales=len(tensors) - 1, zeroPoints=-1, blockSize=grid.block)
         kind = packages.schema().QuantizationDetails.BlockwiseQuantization
         return _make("QuantizationParameters", detailsType=kind, details=details)
 
     def _unique(self, name: str) -> str:
-        """Tools such as Vela tell tensors apart by their names."""
+        """Return a name that no other tensor has. Tools such as Vela tell tensors apart by their names."""
         name = name.encode(errors="replace").decode()
         return claim(name, self._names, lambda count: name + f"#{len(self._names)}" * count)
 
 
-def _origin(value: Value) -> str:
-    return (value.node.location.op or value.node.code) if value.node else "argument"
+def _default_name(value: Value) -> str:
+    if value.constant:
+        return "constant"
+    if value.node is None:
+        return "argument"
+    return value.node.location.op or value.node.code

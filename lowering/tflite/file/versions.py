@@ -73,12 +73,14 @@ _RELEASES = {
 def stamp(model: Any) -> None:
     """Give each operator code of a `ModelT` the highest version that any of its uses needs."""
     schema = packages.schema()
-    names, types = packages.enum_names(schema.BuiltinOperator), packages.enum_names(schema.TensorType)
+    names = packages.enum_names(schema.BuiltinOperator)
+    types = packages.enum_names(schema.TensorType)
     codes = [names[max(code.builtinCode, code.deprecatedBuiltinCode)] for code in model.operatorCodes]
     versions = [1] * len(codes)
     for subgraph in model.subgraphs:
         for operator in subgraph.operators:
-            if since := _SINCE.get(code := codes[operator.opcodeIndex]):
+            code = codes[operator.opcodeIndex]
+            if since := _SINCE.get(code):
                 inputs = [subgraph.tensors[index] for index in operator.inputs if index >= 0]
                 output = subgraph.tensors[operator.outputs[0]]
                 traits = _traits(code, inputs, output, operator.builtinOptions, types)
@@ -95,8 +97,9 @@ def _scales(tensor: Any) -> Any:
 
 
 def _traits(code: str, inputs: list[Any], output: Any, options: Any, types: dict[int, str]) -> set[str]:
-    """What is special about one use of an op: its dtype, its rank, the options that are set, and more."""
-    x, y = inputs[code == "FILL"], inputs[min(1, len(inputs) - 1)]
+    """Return what is special about one use of an op, such as its dtype, its rank and the options set."""
+    x = inputs[1] if code == "FILL" else inputs[0]
+    y = inputs[1] if len(inputs) > 1 else inputs[0]
     options = vars(options) if options else {}
     hybrid = (types[x.type], types[y.type]) == ("FLOAT32", "INT8")
     rescale = [_scales(each)[0] for each in (x, y, output) if len(_scales(each))]

@@ -49,7 +49,7 @@ def _views_a_needed_tensor(x: Value, makers: dict[Value, Node], readers: Counter
 
 
 def _second_reader(x: Value, writer: Node) -> Node:
-    """A SHAPE counts as a reader, and copies nothing."""
+    """Return a SHAPE of `x`, which counts as a reader and copies nothing."""
     node = Node("SHAPE", [x], {"outType": 2}, writer.location, is_check=True)
     node.outputs = [Value(INT32, (x.rank,), node, known_at_allocation=True)]
     return node
