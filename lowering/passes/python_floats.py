@@ -48,5 +48,5 @@ def in_float32(module: Module) -> Module:
 
 
 def with_float32_checks(module: Module) -> Module:
-    """A call fails where `in_float32(module)` would give another integer, branch or number."""
+    """Return `module` with checks that fail wherever `in_float32(module)` would give another result."""
     return _rewritten(module, _CHECKED)

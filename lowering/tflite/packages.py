@@ -14,5 +14,5 @@ def schema() -> ModuleType:
 
 
 def enum_names(enum: type) -> dict[int, str]:
-    """The members of one of the schema's enums, by value."""
+    """Return the names of the members of one of the schema's enums, by value."""
     return {value: name for name, value in vars(enum).items() if name.isupper()}

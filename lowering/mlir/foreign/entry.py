@@ -18,7 +18,7 @@ from lowering.mlir import bindings
 from lowering.mlir.foreign import ops  # noqa: F401
 from lowering.mlir.foreign.idioms import find_idioms
 from lowering.mlir.foreign.importer import Importer, ImportPolicy, obstacles_in, storage_of
-from lowering.mlir.foreign.syntax import Block, Node, Source, Type
+from lowering.mlir.foreign.syntax import Block, Node, ParsedModule, Type
 from lowering.passes.declaring import declare, in_terms_of
 from shape_inference import (
     DimRange,
@@ -38,7 +38,7 @@ from shape_inference.solving import find_sources
 _ASSERTION = "custom call @shape_assertion"
 
 
-def import_module(source: Source, fixed: Mapping[int, tuple[str, np.ndarray]] = {}) -> Module:
+def import_module(source: ParsedModule, fixed: Mapping[int, tuple[str, np.ndarray]] = {}) -> Module:
     """`fixed` has a name and a value for some arguments of `main`. The others become inputs, in order."""
     nodes = source.reached()
     if obstacles := obstacles_in(nodes):
@@ -98,7 +98,7 @@ def _identifier(label: Any) -> str:
 
 
 class _Main:
-    def __init__(self, source: Source, fixed: Mapping[int, tuple[str, np.ndarray]]) -> None:
+    def __init__(self, source: ParsedModule, fixed: Mapping[int, tuple[str, np.ndarray]]) -> None:
         self.source, self.body, self.fixed = source, source.main.regions[0], dict(fixed)
         self.inputs: list[tuple[Type, str, Mapping[str, Any]]] = []  # each with its label and attributes
         for place, (value, note) in enumerate(

@@ -16,7 +16,7 @@ from lowering.library.windows import avg_pool
 from lowering.mlir.foreign.attention import as_attention
 from lowering.mlir.foreign.importer import Importer
 from lowering.mlir.foreign.ops.reductions import as_images, sliding_axes
-from lowering.mlir.foreign.syntax import Source, parse
+from lowering.mlir.foreign.syntax import ParsedModule, parse
 from lowering.passes.gelu import find_gelus, match_gelu
 from lowering.passes.matching import Seen, match
 from lowering.passes.rewriter import Patterns, Rewriter
@@ -79,7 +79,7 @@ def _spelt_elu(b: Builder, x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _erfc_expansion() -> Source:
+def _erfc_expansion() -> ParsedModule:
     return parse(_ERFC)
 
 

@@ -27,7 +27,7 @@ from lowering.ir.ops import Attributes, OpDef
 from lowering.ir.size_policy import SizePolicy, default_message
 from lowering.mlir.foreign.quantized import Grid
 from lowering.mlir.foreign.size_reader import FromValues, Place, SizeReader
-from lowering.mlir.foreign.syntax import Block, Node, Source, Type, Value
+from lowering.mlir.foreign.syntax import Block, Node, ParsedModule, Type, Value
 from lowering.passes.rewriter import Rewriter
 from shape_inference import Condition, DimRange, Shape, Size, eq
 from shape_inference.conditions import condition_names
@@ -158,7 +158,7 @@ class _Lifter(Rewriter):
 
 
 class Importer:
-    def __init__(self, source: Source, b: Builder) -> None:
+    def __init__(self, source: ParsedModule, b: Builder) -> None:
         self.source, self.b, self.reader = source, b, SizeReader(b.sizes)
         self.values: dict[Value, Any] = {}  # a tensor, or a tuple of such values
         self.weight_names: dict[Node, str] = {}

@@ -60,7 +60,7 @@ class Node:
 
 
 @dataclass(eq=False)
-class Source:
+class ParsedModule:
     attributes: Mapping[str, Any]
     functions: Mapping[str, Node]
     main: Node
@@ -104,7 +104,7 @@ class Source:
         return [*node.regions, *(function.regions[0] for function in called if function)]
 
 
-def parse(data: bytes) -> Source:
+def parse(data: bytes) -> ParsedModule:
     """From bytecode or text."""
     answer, arrays = describe(data)
     reader = _Reader(answer["types"], arrays)
@@ -112,7 +112,7 @@ def parse(data: bytes) -> Source:
     public = [node for node in functions.values() if node.attributes.get("sym_visibility") != "private"]
     if "main" not in functions and len(public) != 1:
         raise FormatError("the module has neither a function @main nor a single public one")
-    return Source(
+    return ParsedModule(
         reader.attribute({"fields": answer["attributes"]}), functions, functions.get("main") or public[0]
     )
 

@@ -41,7 +41,8 @@ def region_outline(graph: Graph, with_sizes: bool = False) -> Hashable:
 
 def _role_of_sizes(op: Op) -> Hashable:
     """Return what two paired ops must agree on in their sizes, such as which axes they pad."""
-    attributes, shapes = op.attributes, [x.shape for x in op.operands]
+    attributes = op.attributes
+    shapes = [x.shape for x in op.operands]
     match op.kind:
         case "broadcast_in_dim":
             pairs = zip(shapes[0], attributes["dims"], strict=True)

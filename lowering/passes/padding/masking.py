@@ -51,9 +51,7 @@ class Masker(Rewriter):
         return self.sizes.upper_bound(size)
 
     def bound(self, size: Size) -> Size:
-        """Return an upper bound of `size` without padded Dims, or raise an error that names the unbounded
-        one.
-        """
+        """Return an upper bound of `size` without padded Dims, or raise an error if there is none."""
         if self.is_unpadded(size):
             return size
         if size not in self._bounds:

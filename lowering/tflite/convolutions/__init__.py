@@ -14,7 +14,7 @@ from shape_inference import SizeEnv
 
 
 def spare_products(main: Subgraph, sizes: SizeEnv, profile: Profile, tiles: Sequence[winograd.Tile]) -> None:
-    """Without `tiles`, only convolutions of enlarged images are rewritten."""
+    """Rewrite the convolutions of `main` in place. Without `tiles`, only those of enlarged images."""
     e = Emitter(sizes, profile)
     e.sizes.read_dims(main.inputs)
 
@@ -27,13 +27,16 @@ def spare_products(main: Subgraph, sizes: SizeEnv, profile: Profile, tiles: Sequ
         return cheaper(layer) or layer.emit(e)
 
     for node in main.nodes:
-        e.location, result = node.location, None
+        e.location = node.location
+        result = None
         if layer := layer_of(node):
             result = subpixel.from_small(e, layer, convolve) or cheaper(layer)
         if result is None:
             e.nodes.append(node)
         else:
             assert result.node is not None
-            result.node.outputs, node.outputs[0].node = node.outputs, result.node
+            # The new node fills the old tensor, so that its readers need no change.
+            result.node.outputs = node.outputs
+            node.outputs[0].node = result.node
     main.nodes = e.nodes
     main.prune()

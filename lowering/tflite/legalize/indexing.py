@@ -34,12 +34,14 @@ def take(c: Legalizer, op: Op, x: View, indices: View) -> View:
     renamed |= {old: old + indices.rank - 1 for old in range(axis + 1, x.rank)}
     if axis not in x.varying:  # every index gives the same slice
         return x.transposed(list(renamed)).broadcast(shape, list(renamed.values()))
-    outer, inner = x.layout, indices.layout
-    if len(outer) + len(inner) - 1 > e.profile.preferred_rank(shape):
-        outer, inner = [*x.varying], [*indices.varying]
-    table = views.arrange(e, x, outer)
-    places = e.cast(views.arrange(e, indices, inner), INT32)
-    place = outer.index(axis)
+    table_layout = x.layout
+    index_layout = indices.layout
+    if len(table_layout) + len(index_layout) - 1 > e.profile.preferred_rank(shape):
+        table_layout = list(x.varying)
+        index_layout = list(indices.varying)
+    table = views.arrange(e, x, table_layout)
+    places = e.cast(views.arrange(e, indices, index_layout), INT32)
+    place = table_layout.index(axis)
     if _is_embedding(table, place, places):
         count = product(places.shape)
         rows = e.reshape(places, [count])
@@ -47,8 +49,8 @@ def take(c: Legalizer, op: Op, x: View, indices: View) -> View:
         result = e.reshape(found, places.shape + table.shape[1:])
     else:
         result = e.gather(table, places, place)
-    layout = [None if old is None else renamed.get(old) for old in outer]
-    layout[place : place + 1] = [None if old is None else axis + old for old in inner]
+    layout = [None if old is None else renamed.get(old) for old in table_layout]
+    layout[place : place + 1] = [None if old is None else axis + old for old in index_layout]
     return View.laid_out(result, layout, shape)
 
 

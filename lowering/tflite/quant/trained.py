@@ -25,7 +25,7 @@ class Trained:
 
     @property
     def is_plain(self) -> bool:
-        """Whether integer kernels take it."""
+        """Whether integer kernels take these scales: one for each channel, with zero points of 0."""
         return not (self.scales.block or self.scales.zeros.any())
 
 
