@@ -1,124 +1,146 @@
 PYTHON ?= python3
 # The newest torch and jax need Python 3.12 or later.
-NEWEST_PYTHON ?= python3.12
+NEWEST_PYTHONS ?= python3.12 python3.14
 ENVS ?= .venvs
 PEER ?= HEAD
 
+BENCHMARKS := tflite xla forms start dynamic quantization generation imported
+NAME := $(BENCHMARKS)
+
 DEV := $(ENVS)/dev
+VERSIONS := $(ENVS)/oldest $(NEWEST_PYTHONS:%=$(ENVS)/newest-%)
 PYTEST := -m pytest -q -n 2 --dist loadfile
 export JAX_PLATFORMS := cpu
 export PJRT_DEVICE := CPU
 
-.PHONY: demo test test-long lint test-generated test-models test-iree test-xla test-converter test-packaging test-versions
-.PHONY: test-tensorflow test-fuzz test-quantization bench-quantization bench-generation bench-imported
-.PHONY: test-gpu test-vision models bench-dynamic test-oldest-litert conformance bench bench-tflite bench-xla bench-forms bench-start bench-export
+.PHONY: help demo format lint test test-all conformance coverage bench models test-generated test-models test-vision
+.PHONY: test-gpu test-quantization test-iree test-xla test-tensorflow test-fuzz test-converter test-oldest-litert
+.PHONY: test-packaging test-versions
 
-demo: $(DEV)/ready
+help: ## List these targets
+	@awk -F ':.* ## ' '/^[a-z-]+:.* ## / { printf "%-20s%s\n", $$1, $$2 }' Makefile
+
+demo: $(DEV)/ready ## Run the README's example against PyTorch at several sizes
 	mkdir -p build && cd build && $(abspath $(DEV))/bin/python ../examples/max_pool.py
 
-test: $(DEV)/ready tests/web/node_modules
-	OMP_NUM_THREADS=1 $(DEV)/bin/python $(PYTEST)
+format: $(DEV)/ready ## Sort the imports and format the code
+	$(DEV)/bin/ruff check --fix-only
+	$(DEV)/bin/ruff format
 
-test-long: $(DEV)/ready tests/web/node_modules
-	OMP_NUM_THREADS=1 $(DEV)/bin/python $(PYTEST) -m "" \
-		tests/lowering tests/hlo_export tests/generated tests/conformance tests/web --ignore tests/lowering/tflite/gpu
-
-lint: $(DEV)/ready
+lint: $(DEV)/ready ## Run ruff, mypy and import-linter
 	$(DEV)/bin/ruff check
 	$(DEV)/bin/ruff format --check
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports --no-cache
 
-test-generated: $(DEV)/ready
+test: $(DEV)/ready tests/web/node_modules ## Run this commit's sample of the tests, or that of TEST_SEED=
+	OMP_NUM_THREADS=1 $(DEV)/bin/python $(PYTEST)
+
+test-all: $(DEV)/ready tests/web/node_modules ## Run every test that needs no other environment, slow ones too
+	OMP_NUM_THREADS=1 $(DEV)/bin/python $(PYTEST) -m "" --ignore tests/vision
+
+conformance: $(DEV)/ready ## Run every OpInfo entry of PyTorch on XLA, TFLite and its GPU accelerator
+	$(DEV)/bin/python -m tests.conformance
+
+coverage: $(DEV)/ready tests/web/node_modules ## Run `test`, and report the lines that it misses in build/coverage/
+	OMP_NUM_THREADS=1 $(DEV)/bin/python $(PYTEST) --cov --cov-report term --cov-report html
+
+test-generated: $(DEV)/ready ## Run 300 random chains of ops and 300 random Python models, at every size
 	$(DEV)/bin/python -m tests.generated
 
-test-models: $(DEV)/ready
+test-models: $(DEV)/ready ## Run the transformers architectures on XLA and TFLite
 	$(DEV)/bin/python -m pytest -q -n 2 -m "" tests/architectures
 
-test-vision: $(ENVS)/vision/ultralytics
+test-vision: $(ENVS)/vision/ultralytics ## Run torchvision's ops and stock vision models
 	OMP_NUM_THREADS=1 $(ENVS)/vision/bin/python -m pytest -q -n 2 -m "" tests/vision
 
-models: $(ENVS)/vision/ultralytics
+models: $(ENVS)/vision/ultralytics ## Rewrite the table in docs/models.md
 	OMP_NUM_THREADS=1 $(ENVS)/vision/bin/python -m tests.vision.table docs/models.md
 
-test-gpu: $(DEV)/ready
+test-gpu: $(DEV)/ready ## Run the rule tables and random chains of ops on LiteRT's GPU accelerator
 	OMP_NUM_THREADS=1 $(DEV)/bin/python -m pytest -q -n 2 -m "" tests/lowering/tflite/gpu
 	$(DEV)/bin/python -m tests.generated --targets gpu
 
-test-quantization: $(ENVS)/quantization/ready
+test-quantization: $(ENVS)/quantization/ready ## Run torchao's models, and integer files on tflite-micro and Vela
 	$(ENVS)/quantization/bin/python -m pytest -q -n 2 tests/consumers/test_integer.py tests/consumers/test_torchao.py
 
-test-iree: $(ENVS)/iree/ready
+test-iree: $(ENVS)/iree/ready ## Run our bytecode on IREE
 	$(ENVS)/iree/bin/python -m pytest -q tests/consumers/test_iree.py
 
-test-xla: $(ENVS)/xla/ready
+test-xla: $(ENVS)/xla/ready ## Run our bundles and torch.compile on torch_xla
 	$(ENVS)/xla/bin/python -m pytest -q tests/hlo_export/xla
 
-test-tensorflow: $(ENVS)/tensorflow/ready
+test-tensorflow: $(ENVS)/tensorflow/ready ## Run our SavedModels on TensorFlow
 	$(ENVS)/tensorflow/bin/python -m pytest -q tests/consumers/test_saved_model.py
 
-test-fuzz: $(DEV)/ready
+test-fuzz: $(DEV)/ready ## Import 6000 mutated modules, under a cap on time and memory
 	$(DEV)/bin/python -m tests.lowering.mlir.foreign.fuzz 6000
 
-test-converter: $(DEV)/ready $(ENVS)/litert-torch/ready
+test-converter: $(DEV)/ready $(ENVS)/litert-torch/ready ## Convert our bytecode with litert-converter
 	LITERT_CONVERTER_PYTHON=$(abspath $(ENVS))/litert-torch/bin/python \
 		$(DEV)/bin/python -m pytest -q tests/consumers/test_litert_converter.py
 
-test-oldest-litert: $(DEV)/ready $(ENVS)/oldest-litert/ready
+test-oldest-litert: $(DEV)/ready $(ENVS)/oldest-litert/ready ## Run the op tests on tflite-runtime 2.14
 	OLDEST_LITERT_PYTHON=$(abspath $(ENVS))/oldest-litert/bin/python $(DEV)/bin/python $(PYTEST) -k tflite \
 		tests/lowering/aten tests/hlo_export/capture tests/lowering/tflite/test_ops.py \
 		tests/lowering/tflite/test_corners.py
 
-test-packaging: $(DEV)/ready
+test-packaging: $(DEV)/ready ## Run the README's example from a wheel and from git
 	$(DEV)/bin/python -m pytest -q -m "" tests/test_packaging.py
 
-test-versions: $(ENVS)/oldest/ready $(ENVS)/newest/ready
-	for env in oldest newest; do $(ENVS)/$$env/bin/python $(PYTEST) --ignore tests/conformance || exit 1; done
+test-versions: $(VERSIONS:=/ready) ## Run `test` on the oldest torch and jax, and on the newest in each of NEWEST_PYTHONS=
+	for env in $(VERSIONS); do $$env/bin/python $(PYTEST) --ignore tests/conformance || exit 1; done
 
-conformance: $(DEV)/ready
-	$(DEV)/bin/python -m tests.conformance
+bench: $(NAME:%=bench/%) ## Measure every figure in the docs, or those of one NAME=
 
-bench: bench-tflite bench-xla bench-forms bench-start bench-dynamic bench-quantization bench-generation bench-imported
+bench/%:
+	$(error There is no benchmark $*. NAME is one of: $(BENCHMARKS) export)
 
-bench-tflite: $(ENVS)/bench/ready $(ENVS)/litert-torch/ready
+bench/tflite: $(ENVS)/bench/ready $(ENVS)/litert-torch/ready
 	$(ENVS)/bench/bin/python -m benchmarks.tflite_compare --peer $(ENVS)/litert-torch/bin/python
 	$(ENVS)/bench/bin/python -m benchmarks.tflite_scale
 	$(ENVS)/bench/bin/python -m benchmarks.tflite_padding docs/dynamic-vs-padded.svg
 
-bench-xla: $(ENVS)/bench/ready
+bench/xla: $(ENVS)/bench/ready
 	$(ENVS)/bench/bin/python -m benchmarks.xla
 
-bench-quantization: $(ENVS)/bench/ready
+bench/quantization: $(ENVS)/bench/ready
 	$(ENVS)/bench/bin/python -m benchmarks.quantization
 
-bench-generation: $(DEV)/ready $(ENVS)/litert-torch/generation
+bench/generation: $(DEV)/ready $(ENVS)/litert-torch/generation
 	OMP_NUM_THREADS=1 $(DEV)/bin/python -m benchmarks.generation --peer $(ENVS)/litert-torch/bin/python \
 		--peer-packages $(ENVS)/litert-torch/generation
 
-bench-forms: $(DEV)/ready
+bench/forms: $(DEV)/ready
 	$(DEV)/bin/python -m benchmarks.forms
 
-bench-imported: $(DEV)/ready
+bench/imported: $(DEV)/ready
 	$(DEV)/bin/python -m benchmarks.imported
 
-bench-start: $(DEV)/ready
+bench/start: $(DEV)/ready
 	$(DEV)/bin/python -m benchmarks.start_up
 
-bench-dynamic: $(ENVS)/vision/ready
+bench/dynamic: $(ENVS)/vision/ready
 	$(ENVS)/vision/bin/python -m benchmarks.dynamic_export
 	$(ENVS)/vision/bin/python -m benchmarks.suppression
 
-bench-export: $(DEV)/ready
+bench/export: $(DEV)/ready
 	rm -rf build/peer && mkdir -p build/peer && git archive $(PEER) | tar -x -C build/peer
 	$(DEV)/bin/python -m benchmarks.export_time build/peer
 
-# An environment for each file in requirements/.
-$(ENVS)/newest/ready: PYTHON := $(NEWEST_PYTHON)
+# $(call environment,python) builds an environment from the rule's first prerequisite.
+define environment
+$(1) -m venv $(@D)
+$(@D)/bin/python -m pip install --quiet --requirement $<
+$(@D)/bin/python -m pip install --quiet --no-deps --editable .
+touch $@
+endef
+
+$(ENVS)/newest-%/ready: requirements/newest.txt pyproject.toml
+	$(call environment,$*)
+
 $(ENVS)/%/ready: requirements/%.txt pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --requirement $<
-	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
-	touch $@
+	$(call environment,$(PYTHON))
 
 # Without npm, the browser's tests are skipped.
 tests/web/node_modules: tests/web/package.json

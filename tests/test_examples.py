@@ -76,6 +76,6 @@ def prose(page):
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     links = [(page, link) for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", prose(page))]
     assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]

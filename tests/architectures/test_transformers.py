@@ -184,20 +184,16 @@ MODELS = [
     ),
     batch_only("videomae", {**PATCHES, "num_frames": 4}, "pixel_values", 4, 3, 32, 32),
 ]
-QUICK = ("distilbert", "qwen3", "regnet")
 
 
 def built(kind, settings, head, fixed):
     return FirstOutput(head.from_config(hf.AutoConfig.for_model(kind, **settings)), fixed).eval()
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(one_in=19)
 @pytest.mark.parametrize(
     ("kind", "settings", "head", "fixed", "shapes", "inputs", "sizes"),
-    [
-        pytest.param(*model, id=model[0], marks=() if model[0] in QUICK else pytest.mark.slow)
-        for model in MODELS
-    ],
+    [pytest.param(*model, id=model[0]) for model in MODELS],
 )
 def test_matches_eager_on_xla_and_litert(kind, settings, head, fixed, shapes, inputs, sizes):
     model = built(kind, settings, head, fixed)

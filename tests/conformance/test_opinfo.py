@@ -1,4 +1,4 @@
-"""A seeded slice of the sweep, and the sweep's own machinery."""
+"""A slice of the sweep that changes with the seed, and the sweep's own machinery."""
 
 import functools
 import random
@@ -11,11 +11,13 @@ from tests.conformance.spellings import spellings
 from tests.conformance.sweep import TARGETS, Sweep, describe, known_gaps, worst
 from tests.conformance.verdicts import Trial
 from tests.harness.gpu import needs_gpu
+from tests.harness.sampling import SEED
 
-SLICE = 2
 GAPS = known_gaps()
 NAMES = sorted(entries(torch.float32))
-CHOSEN = sorted({*random.Random(0).sample(NAMES, SLICE), *sorted(GAPS["xla"].keys() & NAMES)[:2]})
+REFUSED = sorted(set().union(*GAPS.values()).intersection(NAMES))
+_RANDOM = random.Random(SEED)
+CHOSEN = sorted({*_RANDOM.sample(NAMES, 6), *_RANDOM.sample(REFUSED, min(2, len(REFUSED)))})
 
 
 class Refused(Exception):
