@@ -13,7 +13,7 @@ from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.views import View
 from shape_inference import Size
 
-_MOST_BOXES = 1 << 24  # float32 tells this many ranks isolated
+_MOST_BOXES = 1 << 24  # float32 tells this many ranks apart
 _WINDOW = 1024  # boxes, which few groups exceed
 
 define("select_boxes", 2, "threshold")  # the kernel: the places of the kept boxes and then zeros, and a count
