@@ -33,6 +33,7 @@ class Change:
 
     value: Any
     depends_on_values: bool  # as against on sizes alone
+    is_workspace: bool  # it does so only by writes to its tensors, which a later call may overwrite unread
     plain_parts: tuple[Any, ...]  # the numbers, flags and texts in it that are the same at every size
 
 

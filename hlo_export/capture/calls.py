@@ -8,11 +8,12 @@ import torch
 from hlo_export.capture.assembly import Change, Outcome, input_values
 from hlo_export.capture.declarations import Declaration
 from hlo_export.capture.dependence import depends_on_values
-from hlo_export.capture.snapshot import PLAIN, reachable
+from hlo_export.capture.snapshot import PLAIN, Contents, reachable
 from hlo_export.capture.state import CallState, StatePlan
 from hlo_export.capture.submodules import call_joined
 from hlo_export.capture.tracing import deferred, loans
 from hlo_export.capture.tracing.history import Step, memory_order
+from hlo_export.capture.tracing.numbers import Int
 from hlo_export.capture.tracing.path import Path
 from hlo_export.capture.tracing.signals import Refusal, Retrace
 from hlo_export.capture.tracing.tensors import Traced
@@ -110,9 +111,14 @@ class Caller:
 
     def _described(self, tracer: Tracer, value: Any) -> Change:
         parts = list(reachable(value, self.session.snapshot))
-        is_fed = any(isinstance(x, Unknown) for x in parts) or depends_on_values(tracer, parts)
+        is_table = isinstance(value, Contents) and isinstance(value.value, dict)
+        in_keys = deferred.nested_members(list(value.value)) if is_table else ()
+        keys = [x for x in in_keys if isinstance(x, Int) and x.size.is_Symbol]  # which an entry may depend on
+        is_fed = any(isinstance(x, Unknown) for x in parts) or depends_on_values(tracer, parts, given=keys)
+        unwritten = [x for x in parts if not (isinstance(x, Traced) and x.content.ref.root.written)]
+        is_workspace = is_fed and len(unwritten) < len(parts) and not depends_on_values(tracer, unwritten)
         plain = tuple(x for x in parts if type(x) in PLAIN and not tracer.texts.is_unresolved(x))
-        return Change(value, is_fed, plain)
+        return Change(value, is_fed, is_workspace, plain)
 
 
 def call_forward(model: torch.nn.Module, tracer: Tracer, args: Any, kwargs: Any) -> Any:

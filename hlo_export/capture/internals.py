@@ -23,6 +23,10 @@ NO_FAKE_RESULT = (
     fake_tensor.UnsupportedOperatorException,
 )
 forbid_raw_memory = torch._C._set_throw_on_mutable_data_ptr  # C code that reads a stand-in's would crash
+GLOBAL_HOOKS = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+)
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and `forward`
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # whose entries read as a module's attributes
 
@@ -41,6 +45,14 @@ def exporting() -> Iterator[None]:
     """Tell the model, as `torch.export` does, to take the paths that it keeps for an export."""
     with torch.compiler.set_stance("force_eager"), _compiling_state_context():
         yield
+
+
+def run_hooks_of_failure(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+    """Run the hooks with `always_call`, which PyTorch leaves out while it is told that it is `exporting`."""
+    for key in list(module._forward_hooks_always_called):
+        given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
+        with contextlib.suppress(Exception):
+            module._forward_hooks[key](module, *given, None)
 
 
 def guard_sources(program: torch.export.ExportedProgram) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -14,7 +15,7 @@ from hlo_export.capture.declarations import Declaration, with_roomy_examples
 from hlo_export.capture.eager import MODEL_LOCK
 from hlo_export.capture.internals import exporting
 from hlo_export.capture.joining import Joined, join
-from hlo_export.capture.later_calls import explore_with_state
+from hlo_export.capture.later_calls import LaterCalls
 from hlo_export.capture.leaves import CANNOT_TRACE, MODEL_FAILS, UNCONFIRMED, Leaf
 from hlo_export.capture.patches import Patches
 from hlo_export.capture.runs import Runs, conditions_on_dims
@@ -56,17 +57,21 @@ def capture_model(
         runs = Runs(model, declared, session)
         first_run = runs.at(runs.example)  # it also shows which functions need hooks
         session.trusts_example = first_run.is_flawless and not rules
+        session.is_left_over = first_run.has_left
         session.instrument_what_ran()
         snapshot = session.snapshot
         stored = StoredTensors(snapshot.tensors)
         for example_only in ("", _TOO_COMPLEX):
             exploration = Exploration(declared.dims.values(), declared.unnamed, example_only)
             plan = StatePlan(snapshot, stored, Variables(snapshot))
+            caller = Caller(model, declared, plan, session)
             try:
-                leaves = explore_with_state(Caller(model, declared, plan, session), exploration, runs)
+                leaves = LaterCalls(
+                    caller, exploration, runs, functools.partial(_merged, plan, declared)
+                ).explore()
             except CaptureError as error:
                 raise confirmed(error, runs) from error.__cause__
-            module, joined = _merged(leaves, plan, declared)
+            module, joined = _merged(plan, declared, leaves)
             if not joined.guarded.is_merged or _can_be_saved(module):
                 break
         else:
@@ -93,7 +98,7 @@ def _session(model: torch.nn.Module, declared: Declaration, rules: Rules) -> Ite
         yield Session(rules, patches, snapshot, Watcher(snapshot.add_globals))
 
 
-def _merged(leaves: Sequence[Leaf], plan: StatePlan, declared: Declaration) -> tuple[Module, Joined]:
+def _merged(plan: StatePlan, declared: Declaration, leaves: Sequence[Leaf]) -> tuple[Module, Joined]:
     usual = next(leaf.outcome for leaf in leaves if leaf.outcome and leaf.has_example)
     for leaf in leaves:
         if leaf.outcome and (reason := difference(leaf.outcome, usual)):

@@ -43,6 +43,11 @@ class Run:
     error: Exception | None
     changes: Mapping[Route, Any]
     is_flawless: bool = False  # no call of PyTorch's has failed in it, not even one that the model caught
+    recorder: Recorder = dataclasses.field(default_factory=lambda: Recorder(()))
+
+    def has_left(self, x: torch.Tensor) -> bool:
+        """Whether `x` holds values from this run's inputs."""
+        return self.recorder.is_from_inputs(x, self.calls)
 
     @property
     def model_fails(self) -> bool:
@@ -141,6 +146,11 @@ class Runs:
             self._runs[key] = self._run(point, operator.call)
         return self._runs[key]
 
+    def again(self, point: Point) -> Run:
+        """Return a new run of the same sort as the first at `point`."""
+        del self._runs[tuple(point[name] for name in self.example)]
+        return self.at(point)
+
     def succeeds_at(self, point: Point) -> bool:
         return self.is_affordable(point) and self.at(point, in_full=True).error is None
 
@@ -162,7 +172,7 @@ class Runs:
             except Exception as error:
                 return Run(log.calls, error, {})
             log.note("return", recorder.all_described(pytree.tree_leaves(result)), ())
-            return Run(log.calls, None, snapshot.changes(), is_flawless=not log.has_failed)
+            return Run(log.calls, None, snapshot.changes(), is_flawless=not log.has_failed, recorder=recorder)
 
     def is_affordable(self, point: Point) -> bool:
         shapes = [shape for shape in self.declared.shapes if shape]

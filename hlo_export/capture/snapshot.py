@@ -7,6 +7,7 @@ default arguments. It can assign to attributes, slots, items, cells, class attri
 import array
 import collections
 import contextlib
+import dataclasses
 import functools
 import gc
 import io
@@ -19,18 +20,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from hlo_export.capture.internals import MODULE_TABLES, inner_tensors
 from hlo_export.capture.tracing import randomness
-from hlo_export.capture.tracing.frames import is_installed, is_model_file
+from hlo_export.capture.tracing.frames import is_installed, is_model_file, is_the_users
 from hlo_export.capture.tracing.instrumentation import is_instrumented
+from hlo_export.capture.tracing.text import TOKEN
 from hlo_export.capture.tracing.unknown import Unknown, UnknownIterator
-from lowering.aten.internals import SYMBOLIC_NUMBERS
+from lowering.aten.internals import SYMBOLIC_NUMBERS, outside_modes
 
 Route = tuple[Any, ...]  # the keys that lead from the model to a value
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
+MEMOISED = type(functools.cache(len))
 
 _ATOMS = (*PLAIN, *SYMBOLIC_NUMBERS, Unknown, np.generic, torch.dtype, torch.device, types.CodeType)
 _DICTS = (dict, collections.OrderedDict)
@@ -46,7 +50,9 @@ _MACHINERY = (
     "torch._ops",
 )
 # The rest of the standard library holds the process's state, such as loggers and threads, not the model's.
-_DATA_MODULES = "argparse builtins collections functools itertools operator queue types _collections _thread"
+_DATA_MODULES = (
+    "argparse builtins collections functools itertools operator queue types weakref _collections _thread"
+)
 
 
 _by_type: Any = functools.lru_cache(1024)
@@ -70,7 +76,7 @@ class _Globals:
         found = self.entries()
         for name, value in found.items():
             if isinstance(value, types.ModuleType):
-                is_own = _is_the_users(vars(value).get("__file__") or "<frozen >")
+                is_own = is_the_users(vars(value).get("__file__") or "<frozen >")
                 found[name] = _Globals(vars(value), self.names, is_library=False) if is_own else None
         return found
 
@@ -79,17 +85,13 @@ def _globals_of(code: types.CodeType, scope: dict[str, Any]) -> _Globals:
     return _Globals(scope, code.co_names, is_installed(code.co_filename))
 
 
-def _is_the_users(file: str) -> bool:
-    return is_model_file(file) and not is_installed(file)
-
-
 def _is_the_users_class(kind: type) -> bool:
     """One from a notebook or from `exec` has no file."""
     package = str(kind.__module__).partition(".")[0]
     if package in sys.stdlib_module_names and not kind.__flags__ & _IS_HEAP_TYPE:
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return _is_the_users(file) if file else not kind.__flags__ & _IS_IMMUTABLE_TYPE
+    return is_the_users(file) if file else not kind.__flags__ & _IS_IMMUTABLE_TYPE
 
 
 _IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -175,7 +177,7 @@ def children(holder: Any) -> Mapping[Any, Any]:
         found["__dict__"] = _attributes(holder)
     elif isinstance(holder, torch.nn.Module):
         found.setdefault("forward", getattr(type(holder), "forward", None))
-    elif not isinstance(holder, (tuple, set, types.CellType, *randomness.GENERATORS)):
+    elif not isinstance(holder, (tuple, set, types.CellType, MEMOISED, *randomness.GENERATORS)):
         known = {id(each) for each in (*found.values(), _attributes(holder), type(holder))}
         found |= enumerate(each for each in gc.get_referents(holder) if id(each) not in known)
     return {**found, "__class__": type(holder)}
@@ -232,10 +234,24 @@ def name_of(route: Route) -> str:
     return ".".join(str(key) for key in keys if key != "" and not str(key).startswith("__"))
 
 
+def leads_through(route: Route, place: Route) -> bool:
+    return route[: len(place)] == place
+
+
+def parts_of_key(key: Any) -> Collection[Any] | None:
+    """Return what a compound key is hashed and compared by, or None for any other."""
+    if isinstance(key, tuple | frozenset):
+        return key
+    is_generated = getattr(getattr(type(key).__eq__, "__code__", None), "co_filename", "") == "<string>"
+    if is_generated and dataclasses.is_dataclass(key):
+        return [getattr(key, each.name) for each in dataclasses.fields(key) if each.compare]
+    return None
+
+
 def _is_plain_key(key: Any) -> bool:
-    if isinstance(key, tuple):
-        return all(map(_is_plain_key, key))
-    return not isinstance(key, SYMBOLIC_NUMBERS) and not (isinstance(key, str) and "<size " in key)
+    if type(key) not in PLAIN and (parts := parts_of_key(key)) is not None:
+        return all(map(_is_plain_key, parts))
+    return not isinstance(key, SYMBOLIC_NUMBERS) and not (isinstance(key, str) and TOKEN.search(key))
 
 
 @dataclass(frozen=True)
@@ -263,11 +279,13 @@ class Snapshot:
         self._saved: dict[int, tuple[Any, dict[Any, Any]]] = {}  # each holder with its entries, by its id
         self._routes: dict[int, list[Route]] = {}  # all that lead to each
         self._buffers: list[tuple[Any, Any]] = []  # each with a copy
+        self._memoised: list[Any] = []  # the functions under `lru_cache` that have cached nothing yet
         self._roots: list[_Root] = []
         self._tensor_routes: dict[str, Route] = {}
         self.tensors: dict[str, torch.Tensor] = {}  # parameters and buffers come first
         self.iterators: list[Any] = []
         self._states = [(each, randomness.state_of(each)) for each in randomness.default_generators()]
+        self._next_hook = RemovableHandle.next_id  # so that each trace gives a new hook the same key
         self._walk((), model)
         for root in within._roots if within else ():
             self._add_root(root)
@@ -281,8 +299,7 @@ class Snapshot:
         named = _globals_of(frame.f_code, frame.f_globals)
         if named.is_library and not is_instrumented(frame.f_code):
             return  # a library sets itself up in its first call, which must not be undone
-        stored = named.entries().values()
-        if any(not isinstance(each, types.ModuleType) or not named.is_library for each in stored):
+        if named.entries() or not named.is_library:
             self._add_root(_Root(named))
 
     def _add_root(self, root: _Root) -> None:
@@ -337,6 +354,8 @@ class Snapshot:
         elif isinstance(value, randomness.GENERATORS):
             if (state := randomness.state_of(value)) is not None:
                 self._states.append((value, state))
+        elif isinstance(value, MEMOISED) and not value.cache_info().currsize:
+            self._memoised.append(value)
         elif _is_builtin_iterator(value):
             self.iterators.append(value)
 
@@ -352,6 +371,14 @@ class Snapshot:
             name += "_"
         self.tensors[name] = tensor
         self._tensor_routes[name] = route
+
+    def array_under(self, x: torch.Tensor) -> Any:
+        """Return the model's NumPy array that shares the memory of `x`, as after `from_numpy`, or None."""
+        if not self._buffers or x.device.type != "cpu":
+            return None
+        with outside_modes():
+            memory = torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).numpy()
+        return next((buffer for buffer, _ in self._buffers if np.may_share_memory(buffer, memory)), None)
 
     # Places
 
@@ -369,7 +396,10 @@ class Snapshot:
     def at(self, route: Route) -> Any:
         value: Any = self._model
         for key in route:
-            value = key.value if isinstance(key, _Root) else children(value).get(key, ABSENT)
+            if isinstance(key, _Root):
+                value = key.value
+            else:
+                value = _attributes(value) if key == "__dict__" else children(value).get(key, ABSENT)
         return value
 
     def put(self, route: Route, value: Any) -> bool:
@@ -390,7 +420,21 @@ class Snapshot:
         """Whether `value` is one of the objects that were there before the call, and can change."""
         return id(value) in self._saved and not isinstance(value, tuple)
 
+    def is_shared(self, value: Any) -> bool:
+        """Whether several places held it before the call. A global has a route for each function."""
+        places = set()
+        for route in self._routes.get(id(value), ()):
+            holder = self.at(route[:-1])
+            places.add((id(holder.scope if isinstance(holder, _Globals) else holder), route[-1:]))
+        return len(places) > 1
+
     # Changes
+
+    def has_changed_within(self, value: Any) -> bool:
+        """Whether one of the objects that it `has`, or anything in that, is not as it was."""
+        changed = [holder for holder, _ in (*self._changed(), *self._changed_buffers())]
+        routes = (self._routes[id(holder)][0] for holder in changed)
+        return any(leads_through(route, place) for route in routes for place in self._routes[id(value)])
 
     def _changed(self) -> Iterator[tuple[Any, dict[Any, Any]]]:
         for holder, saved in self._saved.values():
@@ -409,6 +453,8 @@ class Snapshot:
     def assigned(self) -> list[Route] | None:
         """Return the places that hold another object now, or None if anything else has changed."""
         if self.iterators or self._changed_buffers():
+            return None
+        if any(randomness.state_of(generator) != state for generator, state in self._states):
             return None
         places = []
         for holder, saved in self._changed():
@@ -449,6 +495,10 @@ class Snapshot:
         has_other_form = not all(map(_is_plain_key, new))
         if isinstance(holder, set) or (isinstance(holder, (tuple, *_SEQUENCES)) and len(new) != len(old)):
             has_other_form = True
+        elif has_other_form and not isinstance(holder, dict):  # the name of an attribute depends on a size
+            route, holder = (*route, "__dict__"), _attributes(holder)
+        elif isinstance(holder, dict) and not has_other_form:
+            has_other_form = _is_reordered(old, new)
         if has_other_form or (not in_place and old.keys() != new.keys()):
             found[route] = Contents(holder.copy()) if in_place else holder
             return
@@ -458,16 +508,26 @@ class Snapshot:
                 before = getattr(type(holder), key, ABSENT) if isinstance(after, PLAIN) else ABSENT
             if before is after:
                 continue
-            if (
-                type(before) is type(after)
-                and type(before) in (tuple, list, dict)
-                and id(before) in self._saved
-            ):
+            if self._is_a_record(before, after):
                 self._compare((*route, key), self._saved[id(before)][1], after, found, in_place=False)
             elif not (
                 type(before) is type(after) and isinstance(before, PLAIN) and repr(before) == repr(after)
             ):
                 found[*route, key] = after
+
+    def _is_a_record(self, old: Any, new: Any) -> bool:
+        """Whether to replace `old` by `new` is the same as to replace its entries."""
+        kind = type(old)
+        if kind is not type(new) or id(old) not in self._saved:
+            return False
+        if kind is tuple:
+            return True
+        is_plain_object = kind is types.SimpleNamespace or (
+            kind.__base__ is object and _is_the_users_class(kind)
+        )
+        if not (kind in (list, dict) or is_plain_object) or self.is_shared(old) or self.has(new):
+            return False
+        return not any(each is old for each in reachable(new, self))
 
     def restore(self) -> None:
         for holder, saved in list(self._changed()):
@@ -476,6 +536,13 @@ class Snapshot:
             buffer[... if isinstance(buffer, np.ndarray) else slice(None)] = old
         for generator, state in self._states:
             randomness.set_state(generator, state)
+        RemovableHandle.next_id = self._next_hook
+        for function in self._memoised:
+            function.cache_clear()
+
+
+def _is_reordered(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> bool:
+    return [key for key in old if key in new] != [key for key in new if key in old]
 
 
 def _is_same_key(new: Any, old: Any) -> bool:

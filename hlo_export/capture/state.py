@@ -1,15 +1,17 @@
 """Which of a model's tensors carry over from one call to the next."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from hlo_export.capture.dependence import depends_on_values
-from hlo_export.capture.snapshot import Route, Snapshot
+from hlo_export.capture.snapshot import Contents, Route, Snapshot, leads_through
 from hlo_export.capture.stored import StoredTensors
+from hlo_export.capture.tracing import memoised
+from hlo_export.capture.tracing.frames import is_the_users, users_line
 from hlo_export.capture.tracing.history import Step, memory_order
 from hlo_export.capture.tracing.signals import NewState, Refusal
 from hlo_export.capture.tracing.tensors import Traced
@@ -30,6 +32,7 @@ class StatePlan:
     stored: StoredTensors
     variables: Variables
     state: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)  # those of the state that some path changes in place
     used: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)  # those of the state that are replaced, not written
     others: set[str] = field(default_factory=set)  # replaced, and left to `later_calls.py` as any change is
@@ -91,6 +94,9 @@ class CallState:
                 ref = Ref(self._plan.stored.constant(tracer.b, x))
                 tracer.history.know(ref.read(), x)
             if name is None:
+                if tracer.session.is_left_over(x) and is_the_users(users_line().file):
+                    reason = "the model reads a tensor that an earlier call left where it cannot be carried"
+                    raise tracer.b.refusal(reason, "keep it in a buffer or an attribute of a module")
                 tracer.memory.strays.append(ref)
             else:
                 tracer.memory.held[name] = ref
@@ -108,12 +114,14 @@ class CallState:
             raise CaptureError(
                 "the model changes a tensor that is not its own\n  fix: keep it in a buffer or an attribute"
             )
+        memoised.check_unchanged(self._tracer)
         changes = self._snapshot.changes()
+        self._check_arrays(changes)
         carried = plan.variables.routes
         changes = {
             route: x
             for route, x in changes.items()
-            if not any(_leads_through(route, each) for each in carried)
+            if not any(leads_through(route, each) for each in carried)
         }
         replaced = self._replaced(has_changes=bool(changes))
         for name in plan.stored.tensors.keys() - (replaced.keys() & plan.others):
@@ -122,20 +130,31 @@ class CallState:
             if not self._is_state(name, value, replaced, changes):
                 plan.others.add(name)
         plan.assigned = (plan.assigned | replaced.keys()) - plan.others
-        plan.state = (plan.state | written | plan.assigned) - (plan.others - written)
+        plan.written |= written
+        plan.state = plan.written | plan.assigned
         if (plan.state, plan.assigned) != before[:2]:
             raise NewState
         for name in replaced.keys() & (plan.others - before[2]):
             route = self._snapshot.route_of(name)
-            if not any(_leads_through(route, each) for each in (*changes, *carried)):
+            if not any(leads_through(route, each) for each in (*changes, *carried)):
                 changes[route] = self._snapshot.at(route)
         self._check_sharing(written)
         return {name: self._new_value(name) for name in plan.names}, changes
 
+    def _check_arrays(self, changes: Mapping[Route, Any]) -> None:
+        """A write to a NumPy array of the model's does not show in a tensor on the same memory."""
+        arrays = [self._snapshot.at(route) for route, value in changes.items() if isinstance(value, Contents)]
+        for name in self._tracer.memory.held if arrays else ():
+            array = self._snapshot.array_under(self._plan.stored.tensors[name])
+            if array is not None and any(array is each for each in arrays):
+                raise CaptureError(
+                    f"the model changes {name} through a NumPy array\n  fix: change the tensor itself"
+                )
+
     def _is_state(self, name: str, value: Any, replaced: Collection[str], changes: Collection[Route]) -> bool:
         """A tensor of sizes alone, beside other changes, is most likely a cache with its key."""
         route = self._snapshot.route_of(name)
-        if any(_leads_through(route, each) for each in (*changes, *self._plan.variables.routes)):
+        if any(leads_through(route, each) for each in (*changes, *self._plan.variables.routes)):
             return False
         if not self._fits(name, value):
             return False
@@ -181,7 +200,3 @@ class CallState:
                 others = [*twins, *plan.aliases[id(plan.stored.tensors[name])]]
                 other = next((each for each in others if each != name), "another")
                 raise CaptureError(f"the model changes {name}, which shares memory with {other}; clone one")
-
-
-def _leads_through(route: Route, place: Route) -> bool:
-    return route[: len(place)] == place

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from hlo_export.capture.internals import MODULE_CALL
+from hlo_export.capture.internals import GLOBAL_HOOKS, MODULE_CALL, run_hooks_of_failure
 from hlo_export.capture.joining import Joined, join
 from hlo_export.capture.leaves import Leaf, all_leaves
 from hlo_export.capture.patches import Patches
@@ -38,11 +38,18 @@ def patch(patches: Patches) -> None:
     """Let a trace take over the calls of submodules, by setting `Tracer.call_module`."""
     original = getattr(torch.nn.Module, MODULE_CALL)
 
+    def run(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(module, *args, **kwargs)
+        except Exception:
+            run_hooks_of_failure(module, args, kwargs)
+            raise
+
     def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         tracer = running.tracer
         if tracer is None or tracer.call_module is None:
-            return original(module, *args, **kwargs)
-        return tracer.call_module(module, functools.partial(original, module, *args, **kwargs))
+            return run(module, *args, **kwargs)
+        return tracer.call_module(module, functools.partial(run, module, *args, **kwargs))
 
     patches.set(torch.nn.Module, MODULE_CALL, call)
 
@@ -52,6 +59,8 @@ def call_joined(model: torch.nn.Module, tracer: Tracer) -> Callable[..., Any]:
 
     def call(module: torch.nn.Module, run: functools.partial[Any]) -> Any:
         if module is model or id(module) in tracer.exploration.unjoinable:
+            return run()
+        if not tracer.session.snapshot.has(module):  # the next trace makes another, so its id says nothing
             return run()
         if tracer.b.in_region or torch.is_grad_enabled():
             return run()
@@ -76,7 +85,7 @@ class _Call:
         self._b = tracer.b
         self._module = id(module)
         self._run = run
-        reach = run.args, run.keywords, list(contextvars.copy_context().values())
+        reach = run.args, run.keywords, GLOBAL_HOOKS, list(contextvars.copy_context().values())
         self._snapshot = Snapshot(reach, within=tracer.session.snapshot)
         self._checkpoint = tracer.checkpoint()
         self._caller = dataclasses.replace(self._b.progress)

@@ -9,6 +9,8 @@ import collections
 import dataclasses
 import enum
 import re
+import sys
+import types
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -21,15 +23,17 @@ from hlo_export.capture.tracing import keys, reals
 from hlo_export.capture.tracing.numbers import Float, kind_of
 from hlo_export.capture.tracing.signals import NewState, Signal
 from hlo_export.capture.tracing.tracer import Tracer
+from hlo_export.capture.tracing.unknown import Unknown
 from lowering.aten.internals import pytree
 from lowering.aten.refs import Ref
-from lowering.ir import Tensor, dtypes
-from shape_inference import DimRange, Size, le
+from lowering.ir import Graph, Tensor, dtypes
+from shape_inference import DimRange, Size, evaluate, le, names_in
 from shape_inference.dims import LONGEST_AXIS
 
 PHASE = "phase"
 _MOST_LAYOUTS = 8
 _MOST_WIDENINGS = 8
+_LARGE = 1 << 40
 _CONSTANTS = (*PLAIN, enum.Enum, torch.dtype, torch.device)
 _CHANGED_IN_PLACE = (list, dict, collections.deque)
 
@@ -65,14 +69,29 @@ class Variables:
         self.routes = list(routes)
         self._names: dict[Slot, str] = {}
         self.initial: dict[str, np.ndarray] = {}  # by the state's name
-        self._ranges: dict[Slot, tuple[int | None, int | None]] = {}  # of the ints
-        self._widenings: collections.Counter[Slot] = collections.Counter()
+        self._ranges: dict[tuple[int, Slot], tuple[int | None, int | None]] = {}  # of each layout's ints
+        self._symbols: dict[Slot, str] = {}  # of the ints, in the running trace
+        self._widenings: collections.Counter[tuple[int, Slot]] = collections.Counter()
+        self._refilled: dict[Route, Any] = {}  # the model's own containers, which hold the state
+        self._replaced: set[Route] = set()  # the places whose containers part from others that share them
         self._shares_memory = False
         self._is_written = False
         layout, values = self._described(None)
         self._layouts = [layout]
         for slot, value in values.items():
             self._add(slot, value)
+            if slot.kind is int:
+                self._ranges[0, slot] = value, value
+
+    def decide_a_shape(self, graph: Graph) -> bool:
+        """Whether a shape in `graph` depends on one of the carried ints."""
+        sizes = (size for op in graph.ops for x in op.results for size in x.shape)
+        return not names_in(*sizes).isdisjoint(self._symbols.values())
+
+    def stays_empty(self, route: Route) -> bool:
+        """Whether `route` is carried, and yet no call has put anything there."""
+        forms = [dict(zip(self.routes, layout, strict=True)).get(route) for layout in self._layouts]
+        return all(form is not None and form[1] == (Constant(id(ABSENT), ABSENT),) for form in forms)
 
     # Describing what the places hold
 
@@ -106,16 +125,22 @@ class Variables:
             if not all(isinstance(size, int) for size in sizes):
                 raise CannotCarry(route, "its shape depends on the inputs")
             return Slot(name, leaf.dtype, sizes)
-        if kind_of(leaf) in (int, float) or isinstance(leaf, np.float64):
-            return Slot(name, int if kind_of(leaf) is int else float)
+        if kind_of(leaf) in (int, float):
+            return Slot(name, kind_of(leaf))
+        if isinstance(leaf, np.float64):
+            return Slot(name, float)
         if isinstance(leaf, torch.SymBool):
             leaf = bool(leaf)
         if isinstance(leaf, _CONSTANTS) and not (tracer and tracer.texts.is_unresolved(leaf)):
             return Constant((type(leaf), repr(leaf)), leaf)
-        is_unchanging = self._snapshot.has(leaf) and not isinstance(leaf, set | np.ndarray | bytearray)
-        if leaf is ABSENT or is_unchanging:
+        if isinstance(leaf, Unknown):
+            leaf.read()
+        is_unchanging = self._snapshot.has(leaf) and not self._snapshot.has_changed_within(leaf)
+        if leaf is ABSENT or is_unchanging or _is_a_named_function(leaf):
             return Constant(id(leaf), leaf)
-        raise CannotCarry(route, f"it holds a {type(leaf).__name__}")
+        if _has_symbolic_keys(tracer, leaf):
+            raise CannotCarry(route, "its keys depend on the inputs")
+        raise CannotCarry(route, f"it holds a value of the type {type(leaf).__name__}")
 
     def _add(self, slot: Slot, value: Any = None) -> None:
         name = slot.name
@@ -126,7 +151,6 @@ class Variables:
             self.initial[name] = reals.float_to_array(float(value or 0.0))
         elif slot.kind is int:
             self.initial[name] = np.array(value or 0, np.int64)
-            self._ranges[slot] = value or 0, value or 0
         else:
             tensor = torch.zeros(slot.shape, dtype=slot.kind) if value is None else value.detach().clone()
             self.initial[name] = dtypes.to_numpy(tensor.contiguous())
@@ -143,7 +167,7 @@ class Variables:
             index = b.static(b.bind_size(parameters[PHASE], dim), "")
         for route, (spec, leaves) in zip(self.routes, self._layouts[index], strict=True):
             values = [
-                self._stand_in(tracer, part, parameters[self._names[part]])
+                self._stand_in(tracer, index, part, parameters[self._names[part]])
                 if isinstance(part, Slot)
                 else part.value
                 for part in leaves
@@ -151,36 +175,44 @@ class Variables:
             self._put(route, pytree.tree_unflatten(values, spec))
         return parameters
 
-    def _stand_in(self, tracer: Tracer, slot: Slot, parameter: Tensor) -> Any:
+    def _stand_in(self, tracer: Tracer, index: int, slot: Slot, parameter: Tensor) -> Any:
         b = tracer.b
         if slot.kind is float:
             return tracer.number(reals.loaded_float(b, parameter))
         if slot.kind is not int:
             tracer.memory.variables.append(ref := Ref(parameter))
             return tracer.wrap(ref, created_at=0)
-        low, high = self._ranges[slot]
+        low, high = self._ranges[index, slot]
         if low is not None and low == high:
             return low
         name = b.sizes.fresh_name("state_" + re.sub(r"\W", "_", slot.name, flags=re.ASCII))
+        self._symbols[slot] = name
         return tracer.number(b.bind_size(parameter, DimRange(name, low, high)))
 
     def _put(self, route: Route, value: Any) -> None:
-        """A container keeps its identity, since others may refer to it."""
+        """A container keeps its identity, since others may refer to it, unless the model replaces it."""
         old = self._snapshot.at(route)
-        if type(old) is type(value) and isinstance(old, _CHANGED_IN_PLACE):
+        if type(old) is type(value) and isinstance(old, _CHANGED_IN_PLACE) and route not in self._replaced:
             refill(old, entries(value))
+            self._refilled[route] = old
         else:
             self._snapshot.put(route, value)
 
     def store(self, tracer: Tracer, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the new state. Raises `NewState` if the places hold something that it has no room for."""
         b = tracer.b
+        for route, container in self._refilled.items():
+            if self._snapshot.is_shared(container) and self._snapshot.at(route) is not container:
+                self._replaced.add(route)
+                del self._refilled[route]
+                raise NewState
         layout, values = self._described(tracer)
         is_new = layout not in self._layouts
         if is_new:
             self._add_layout(layout, values)
+        index = self._layouts.index(layout)
         sizes = {slot: tracer.lowered(value) for slot, value in values.items() if slot.kind is int}
-        if any([self._widen(tracer, slot, size) for slot, size in sizes.items()]) or is_new:  # noqa: C419
+        if any([self._widen(tracer, (index, slot), size) for slot, size in sizes.items()]) or is_new:  # noqa: C419
             raise NewState
         self._check_sharing(tracer, values)
         state = dict(parameters)
@@ -190,11 +222,12 @@ class Variables:
                 formula = value.formula if isinstance(value, Float) else sympy.Float(float(value))
                 state[name] = reals.stored_float(b, tracer.symbols, formula)
             elif slot.kind is int:
+                self._check_room(tracer, index, slot, sizes[slot])
                 state[name] = b.tensor(sizes[slot], torch.int64)
             else:
                 state[name] = b.apply("reshape", [tracer.read(value)], shape=slot.shape)
         if PHASE in state:
-            state[PHASE] = b.constant(self._layouts.index(layout), torch.int64)
+            state[PHASE] = b.constant(index, torch.int64)
         return state
 
     def _add_layout(self, layout: Layout, slots: Collection[Slot]) -> None:
@@ -208,22 +241,32 @@ class Variables:
             if slot not in self._names:
                 self._add(slot)
 
-    def _widen(self, tracer: Tracer, slot: Slot, size: Size) -> bool:
+    def _widen(self, tracer: Tracer, key: tuple[int, Slot], size: Size) -> bool:
         """Make the range of an int hold `size`, and return whether it grew. In the end it is open."""
-        low, high = self._ranges[slot]
+        is_new = key not in self._ranges
+        low, high = self._ranges.get(key, (None, None))
         domain = tracer.b.domain
-        is_below = low is not None and not domain.proves(le(low, size))
-        is_above = high is not None and not domain.proves(le(size, high))
+        is_below = is_new or (low is not None and not domain.proves(le(low, size)))
+        is_above = is_new or (high is not None and not domain.proves(le(size, high)))
         if not (is_below or is_above):
             return False
-        self._widenings[slot] += 1
-        least, most = domain.bounds(size) if self._widenings[slot] <= _MOST_WIDENINGS else (None, None)
+        self._widenings[key] += 1
+        least, most = domain.bounds(size) if self._widenings[key] <= _MOST_WIDENINGS else (None, None)
         if is_below:
             low = least if least is not None and least > -LONGEST_AXIS else None
         if is_above:
             high = most if most is not None and most < LONGEST_AXIS else None
-        self._ranges[slot] = low, high
+        self._ranges[key] = low, high
         return True
+
+    def _check_room(self, tracer: Tracer, index: int, slot: Slot, size: Size) -> None:
+        """An int that is added to stays within 64 bits in practice, but not one that is multiplied."""
+        if None not in self._ranges[index, slot] or slot not in self._symbols or isinstance(size, int):
+            return
+        point = {**tracer.b.usual_point(), self._symbols[slot]: _LARGE}
+        if abs(evaluate(size, point)) > 1.5 * _LARGE:
+            route = next(route for route in self.routes if slot.name.startswith(name_of(route)))
+            raise CannotCarry(route, "it is an int that would outgrow 64 bits")
 
     def _check_sharing(self, tracer: Tracer, values: Mapping[Slot, Any]) -> None:
         """State travels by value, so two places with one tensor stay alike only if it is never written."""
@@ -232,6 +275,13 @@ class Variables:
         self._is_written |= any(ref.written for ref in tracer.memory.variables)
         if self._shares_memory and self._is_written:
             raise CannotCarry(self.routes[0], "two places share a tensor that is changed in place")
+
+
+def _is_a_named_function(value: Any) -> bool:
+    """Whether it is one such as `torch.relu`, which is the same object in each call."""
+    return isinstance(value, types.BuiltinFunctionType | types.FunctionType) and value is getattr(
+        sys.modules.get(value.__module__), value.__name__, None
+    )
 
 
 def _has_symbolic_keys(tracer: Tracer | None, value: Any) -> bool:

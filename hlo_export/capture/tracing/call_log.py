@@ -28,7 +28,7 @@ ANY: Any = type("Any", (), {"__repr__": lambda self: "..."})()  # what the trace
 STOP: Any = object()  # the trace got no further
 
 _COMPARED = (type(None), bool, int, float, complex, str, torch.dtype, type(Ellipsis))
-_ANSWERED_BY_STAND_INS = frozenset({"contiguous", "__deepcopy__", "__get__"})
+_ANSWERED_BY_STAND_INS = frozenset({"contiguous", "__deepcopy__", "__get__", "detach", "requires_grad_"})
 _MATCHED = -1  # as a position in the eager log
 
 UNLOGGED: set[types.CodeType] = set()
@@ -80,6 +80,17 @@ class Recorder:
         if id(x) not in self._identities or self._identities[id(x)][0]() is not x:
             self._identities[id(x)] = weakref.ref(x), next(self._count)
         return self._identities[id(x)][1]
+
+    def is_from_inputs(self, x: torch.Tensor, calls: Sequence[Call]) -> bool:
+        """Whether a run has computed `x` from its inputs, which are the results of its first call."""
+        reference, identity = self._identities.get(id(x), (None, None))
+        if reference is None or reference() is not x:
+            return False
+        found: set[Any] = set()
+        for call in calls:
+            if call is calls[0] or any(getattr(each, "identity", None) in found for each in call.arguments):
+                found.update(each.identity for each in call.results if isinstance(each, TensorUse))
+        return identity in found
 
     def described(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

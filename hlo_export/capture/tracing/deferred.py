@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hlo_export.capture.snapshot import parts_of_key
 from hlo_export.capture.tracing import keys
 from hlo_export.capture.tracing.numbers import Number, plain
 from hlo_export.capture.tracing.unknown import Unknown
@@ -42,6 +43,11 @@ def find_unknown(*values: Any) -> Unknown | None:
     return next((x for x in nested_members(values) if isinstance(x, Unknown)), None)
 
 
+def unknown_entry(container: Any) -> Unknown | None:
+    """Return what stands for the length and each item of a container, if those are not known."""
+    return next((each.entry() for each in members(container) if isinstance(each, Unknown)), None)
+
+
 def read_if_unknown(value: Any) -> None:
     """Read `value` if it is unknown, or is a container whose length or keys are."""
     for each in (value, *members(value)):
@@ -64,8 +70,11 @@ def settled(tracer: Tracer, value: Any, depth: int = 0) -> Any:
     return _refilled(tracer, value, new)
 
 
-def with_plain_keys(tracer: Tracer, value: Any) -> Any:
-    """Return a set or dict whose keys have their true hashes, on which a set's order depends."""
+def with_plain_keys(tracer: Tracer, value: Any, depth: int = _MOST_DEPTH) -> Any:
+    """Return `value` with true hashes for the keys of its sets and dicts, on which a set's order depends."""
+    for member in members(value) if depth else ():
+        if not isinstance(member, frozenset):  # which cannot be changed in place
+            with_plain_keys(tracer, member, depth - 1)
     if not isinstance(value, set | frozenset | dict):
         return value
     items = members(value)
@@ -79,17 +88,15 @@ def with_plain_keys(tracer: Tracer, value: Any) -> Any:
 
 
 def _plain_key(tracer: Tracer, key: Any) -> Any:
-    if isinstance(key, tuple):
-        return keys.like(key, [_plain_key(tracer, part) for part in key])
+    if parts_of_key(key) is not None:
+        return keys.with_parts(key, lambda part: _plain_key(tracer, part))
     return plain(key) if isinstance(key, Number) else settled(tracer, key)
 
 
 def _refilled(tracer: Tracer, container: Any, items: list[Any]) -> Any:
     """`items` are in the order of `members`."""
-    if isinstance(container, tuple):
+    if isinstance(container, tuple | frozenset):
         return keys.like(container, items)
-    if isinstance(container, frozenset):
-        return frozenset(items)
     container.clear()
     if isinstance(container, dict):
         count = len(items) // 2

@@ -12,7 +12,7 @@ from types import FrameType
 from lowering.aten.fx.locations import is_users, source_file
 from lowering.ir import Location
 
-ENTRY = "call_forward"  # the function of ours below which the stack is not the model's
+ENTRY = ("call_forward", "capture_model")  # the functions of ours below which the stack is not the model's
 
 
 def _folder_of(package: str) -> str:
@@ -41,10 +41,14 @@ def is_model_file(file: str) -> bool:
     return is_installed(file) or not file.startswith(_STANDARD_LIBRARY)
 
 
+def is_the_users(file: str) -> bool:
+    return is_model_file(file) and not is_installed(file)
+
+
 def model_stack() -> Iterator[FrameType]:
     """Yield the caller's frames, innermost first, as far as the call of the model."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != ENTRY:
+    while frame is not None and frame.f_code.co_name not in ENTRY:
         yield frame
         frame = frame.f_back
 

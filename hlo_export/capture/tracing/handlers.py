@@ -43,7 +43,11 @@ class Probe(
     def __init__(self, sites: Sites) -> None:
         super().__init__("a probe")
         self.sites = sites
-        self.was_read = False  # a handler that looks at the message may catch the true one
+        self.was_read = False  # a handler that looks at its class or message may catch the true one
+
+    @property
+    def args(self) -> tuple[str]:  # type: ignore[override]
+        return (str(self),)
 
     def __str__(self) -> str:
         self.was_read = True

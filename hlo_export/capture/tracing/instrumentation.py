@@ -18,6 +18,7 @@ Hooks = Mapping[str, Callable[..., Sequence[Any]]]  # by the kind of observation
 
 _MARK = "<instrumented by hlo_export>"
 _EXTRA_STACK = 4
+_HAS_SPEC = 4  # a flag of FORMAT_VALUE
 _HAS_NULL_ABOVE_CALLEE = sys.version_info >= (3, 13)
 
 # For each instruction: the kind of observation, and how many operands it takes from the stack.
@@ -27,12 +28,14 @@ _SIMPLE = {
     "BINARY_SUBSCR": ("lookup", 2),
     "DELETE_SUBSCR": ("lookup", 2),
     "STORE_SUBSCR": ("store", 2),
-    "BINARY_SLICE": ("contents", 3),
+    "BINARY_SLICE": ("slice", 3),
     "MATCH_KEYS": ("contents", 2),
     **dict.fromkeys(("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX"), ("iteration", 1)),
     **dict.fromkeys(("LIST_EXTEND", "GET_LEN"), ("iteration", 1)),
     **dict.fromkeys(("TO_BOOL", "UNARY_NOT"), ("truth", 1)),
-    "CHECK_EXC_MATCH": ("handler", 1),
+    "CHECK_EXC_MATCH": ("except", 1),
+    "DICT_MERGE": ("keywords", 1),
+    "FORMAT_WITH_SPEC": ("format", 2),
 }
 # These add to a container that lies deeper in the stack.
 _ADDING = {
@@ -41,7 +44,7 @@ _ADDING = {
     "SET_UPDATE": ("update", 1),
     "DICT_UPDATE": ("update", 1),
 }
-_SET_OPERATORS = ("AND", "OR", "XOR", "SUBTRACT")
+_SET_OPERATORS = ("AND", "OR", "XOR", "SUBTRACT", "ADD")  # a `Counter` has the last
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -126,7 +129,7 @@ def _observation(item: Instr, previous: str) -> tuple[str, int]:
         return "handler", 1
     if name == "COMPARE_OP":
         is_equality = Compare(arg).name.startswith(("EQ", "NE"))
-        return "equality" if is_equality else "contents", 2
+        return "equality" if is_equality else "order", 2
     if name == "BINARY_OP":
         operator = BinaryOp(arg).name.removeprefix("INPLACE_")
         if operator == "SUBSCR":
@@ -134,6 +137,8 @@ def _observation(item: Instr, previous: str) -> tuple[str, int]:
         if operator == "REMAINDER":
             return "percent", 2
         return "set_operator", 2 if operator in _SET_OPERATORS else 0
+    if name == "FORMAT_VALUE" and arg & _HAS_SPEC:
+        return "format", 2
     if name == "BUILD_SET":
         return "new_set", arg
     if name == "BUILD_MAP":

@@ -7,11 +7,15 @@ If it equals none, it is stored with a hash that all such keys share, so that a 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping, Set
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hlo_export.capture.snapshot import PLAIN, parts_of_key
 from hlo_export.capture.tracing.numbers import Bool, Number, combine, is_number, plain
 from hlo_export.capture.tracing.unknown import Unknown
 from shape_inference import any_of
@@ -23,11 +27,17 @@ KEYED = (Mapping, Set, torch.nn.ModuleDict, torch.nn.ParameterDict)
 
 
 def is_symbolic(tracer: Tracer, key: Any) -> bool:
-    if isinstance(key, tuple):
-        return any(is_symbolic(tracer, part) for part in key)
+    if type(key) not in PLAIN and (parts := parts_of_key(key)) is not None:
+        return any(is_symbolic(tracer, part) for part in parts)
     if isinstance(key, Unknown):
         key.read()
     return isinstance(key, Number) or tracer.texts.is_unresolved(key)
+
+
+def unknown_entry(tracer: Tracer, container: Iterable[Any]) -> Unknown | None:
+    """Return what any lookup gives, if earlier calls may have left other keys in `container`."""
+    rest = next((key for key in container if isinstance(key, Unknown)), None) if tracer.has_deferred else None
+    return None if rest is None else rest.entry()
 
 
 def equality(tracer: Tracer, left: Any, right: Any) -> Any:
@@ -61,6 +71,11 @@ def _numbers_to_compare(tracer: Tracer, left: Any, right: Any) -> list[tuple[Any
                 return None
             pairs += found
         return pairs
+    if isinstance(left, frozenset) and isinstance(right, frozenset):
+        is_within = all(is_among(tracer, right, each) for each in left)
+        return [] if is_within and len(left) == len(right) else None
+    if type(left) is type(right) and (fields := parts_of_key(left)) is not None:
+        return _numbers_to_compare(tracer, tuple(fields), tuple(parts_of_key(right) or ()))
     if isinstance(left, str) and isinstance(right, str):
         is_plain = not (is_symbolic(tracer, left) or is_symbolic(tracer, right))
         return ([] if left == right else None) if is_plain else tracer.texts.equations(left, right)
@@ -115,19 +130,46 @@ def distinct(tracer: Tracer, keys: Iterable[Any], known: Iterable[Any] = ()) -> 
     return result
 
 
+def aligned(tracer: Tracer, container: Any, other: Any) -> Any:
+    """Return `other` with the very keys of `container` for equal ones, so that Python can combine the two."""
+    if not isinstance(other, Iterable) or isinstance(other, str | torch.Tensor):
+        return other
+    old = list(other)
+    new = distinct(tracer, old, container)
+    if all(map(operator.is_, old, new)):
+        return iter(old) if isinstance(other, Iterator) else other
+    if not isinstance(other, dict):
+        return frozenset(new) if isinstance(other, frozenset) else set(new)
+    result = other.copy()
+    result.clear()
+    for key, value in zip(new, other.values(), strict=True):
+        result[key] = value
+    return result
+
+
 def _hashable(tracer: Tracer, key: Any) -> Any:
     if not is_symbolic(tracer, key):
         return key
     tracer.has_deferred = True
-    if isinstance(key, tuple):
-        return like(key, [_hashable(tracer, part) for part in key])
+    if parts_of_key(key) is not None:
+        return with_parts(key, lambda part: _hashable(tracer, part))
     if isinstance(key, Bool):
         return plain(key)
     return key.as_key() if isinstance(key, Number) else key
 
 
-def like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    """Return `items` as the same kind of tuple."""
+def with_parts(key: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a compound key with each of its parts changed."""
+    if isinstance(key, tuple | frozenset):
+        return like(key, list(map(change, key)))
+    key = copy.copy(key)
+    for each in dataclasses.fields(key):
+        object.__setattr__(key, each.name, change(getattr(key, each.name)))
+    return key
+
+
+def like(original: Any, items: list[Any]) -> Any:
+    """Return `items` as the same kind of tuple or frozen set."""
     return getattr(type(original), "_make", type(original))(items)
 
 

@@ -21,15 +21,21 @@ def is_symbolic(*values: Any) -> bool:
     return any(isinstance(x, SYMBOLIC_NUMBERS) for x in leaves_of(values))
 
 
+def _dtype_of(tracer: Tracer, x: Any) -> torch.dtype:
+    if torch.is_tensor(x):
+        return x.dtype
+    if numpy_type := type(x) if isinstance(x, np.generic) else getattr(x, "numpy_type", None):
+        return getattr(torch, np.dtype(numpy_type).name)
+    return result_type(tracer.lowered(x))
+
+
 def tensor_from(
     tracer: Tracer, data: Any = None, dtype: Any = None, device: Any = None, **options: Any
 ) -> Any:
     leaves = leaves_of(data)
     if torch.is_tensor(data) or not any(isinstance(x, (Traced, *SYMBOLIC_NUMBERS)) for x in leaves):
         return NotImplemented
-    kinds = [tracer.lowered(x) if isinstance(x, SYMBOLIC_NUMBERS) else x for x in leaves]
-    kinds = [x.item() if isinstance(x, np.generic) else x for x in kinds]
-    types = [x.dtype if torch.is_tensor(x) else result_type(x) for x in kinds]
+    types = [_dtype_of(tracer, x) for x in leaves]
     for other in types if dtype is None else ():
         dtype = torch.promote_types(dtype or other, other)
 

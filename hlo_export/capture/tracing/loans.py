@@ -54,3 +54,6 @@ def pass_on_write(tracer: Tracer, ref: Ref) -> None:
             if values is not None and values.shape == loan.memory.shape:
                 loan.memory.copy_(values)
                 lend(tracer, loan.ref, loan.memory)
+            elif tracer.session.snapshot.array_under(loan.memory) is not None:
+                reason = "the model writes its inputs' values to a NumPy array that it keeps"
+                raise tracer.b.refusal(reason, "keep them in a tensor")

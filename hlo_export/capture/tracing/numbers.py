@@ -145,7 +145,8 @@ class Number:
             if ufunc.__name__ in FUNCTIONS:
                 return as_float(self).apply(ufunc.__name__, _numpy_type(self) or np.float64)
             if rounding := {"ceil": math.ceil, "floor": math.floor, "rint": round}.get(ufunc.__name__):
-                return as_float(rounding(self))  # type: ignore[operator]
+                whole = as_float(rounding(self))  # type: ignore[operator]
+                return Float(self.tracer, whole.formula, np.float64) if type(whole) is Float else whole
         if method == "reduce" and not options.get("out"):
             return self
         return getattr(ufunc, method)(*map(plain, inputs), **options)
@@ -423,6 +424,24 @@ class Float(_Arithmetic, torch.SymFloat):  # type: ignore[misc]
         return Float(
             self.tracer, formula("RoundDecimal", self.formula, sympy.Integer(operator.index(digits)))
         )
+
+    def has_attribute(self, name: str) -> bool:
+        return hasattr(self.numpy_type or float, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if self.numpy_type and name == "item":
+            return lambda: as_float(self)
+        if self.numpy_type and name == "astype":
+            return self._as_type
+        return super().__getattr__(name)
+
+    def _as_type(self, dtype: Any) -> Any:
+        if np.dtype(dtype) in (np.int32, np.int64):
+            return math.trunc(self)
+        return np.dtype(dtype).type(self.plain())
+
+    def as_integer_ratio(self) -> tuple[int, int]:
+        return self.plain().as_integer_ratio()
 
     def is_integer(self) -> Any:
         if self.reads_values:  # it may be infinite, and then has no floor

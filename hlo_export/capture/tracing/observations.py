@@ -18,19 +18,23 @@ Each hook gets the operands of one instruction, and returns those that the instr
 
 from __future__ import annotations
 
+import collections
 import functools
+import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence, Set, ValuesView
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from hlo_export.capture.tracing import callees, deferred, keys, text
-from hlo_export.capture.tracing.numbers import Number, combine, kind_of
+from hlo_export.capture.tracing.handlers import Probe
+from hlo_export.capture.tracing.numbers import Int, Number, combine, kind_of
 from hlo_export.capture.tracing.python_functions import conversion_for
 from hlo_export.capture.tracing.signals import Signal, running
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.unknown import Unknown
+from shape_inference import all_of, le
 
 if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
@@ -42,7 +46,10 @@ MODEL_HOOKS: dict[str, Callable[..., Operands]] = {}
 TORCH_HOOKS: dict[str, Callable[..., Operands]] = {"call": lambda callee: [conversion_for(callee) or callee]}
 
 _SHARED_INTS = range(-5, 257)  # CPython has one object for each
+_SETS = (set, frozenset, KeysView)
+_SEARCHED = (list, tuple, collections.deque, ValuesView)
 _STAND_INS = (Traced, Unknown, torch.SymInt, torch.SymBool)
+_POSITIONAL = (list, tuple, torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
 _PLAIN_TENSOR = torch.empty(0)
 
 
@@ -77,11 +84,13 @@ def call(tracer: Tracer, callee: Any) -> Operands:
 
 @_hook("identity")
 def identity(tracer: Tracer, left: Any, right: Any) -> Operands:
+    if left is Probe or right is Probe:  # as in `__exit__`
+        tracer.b.probe.was_read = True  # type: ignore[union-attr]
     if not (issubclass(type(left), _STAND_INS) or issubclass(type(right), _STAND_INS)):
         return left, right
     for each, other in ((left, right), (right, left)):
         if isinstance(each, Unknown):
-            each.read_identity() if other is None else each.read()
+            return (each.is_none(), True) if other is None else each.read()
         if isinstance(each, Traced) and isinstance(other, torch.Tensor) and each is not other:
             tracer.read_sharing(each)
     if left is right or kind_of(left) is not kind_of(right):
@@ -96,9 +105,7 @@ def identity(tracer: Tracer, left: Any, right: Any) -> Operands:
 
 @_hook("none", only_if_deferred=True)
 def none(tracer: Tracer, value: Any) -> Operands:
-    if isinstance(value, Unknown):
-        value.read_identity()
-    return [value]
+    return [None if isinstance(value, Unknown) and value.is_none() else value]
 
 
 @_hook("class")
@@ -112,8 +119,8 @@ def class_of(tracer: Tracer, value: Any) -> Operands:
 
 @_hook("truth", only_if_deferred=True)
 def truth(tracer: Tracer, value: Any) -> Operands:
-    if isinstance(value, deferred.CONTAINERS) and not isinstance(value, tuple):
-        deferred.read_if_unknown(value)
+    if not isinstance(value, tuple) and (unknown := deferred.unknown_entry(value)) is not None:
+        return [unknown]
     return [value]
 
 
@@ -122,15 +129,37 @@ def truth(tracer: Tracer, value: Any) -> Operands:
 
 @_hook("lookup")
 def lookup(tracer: Tracer, container: Any, key: Any) -> Operands:
+    if isinstance(container, _POSITIONAL) and isinstance(key, Int | Traced):
+        deferred.read_if_unknown(container)
+        key = _position(tracer, key, len(container))
     if isinstance(container, tuple | torch.Tensor):
         return container, key
     if isinstance(container, keys.KEYED):
+        if (unknown := keys.unknown_entry(tracer, container)) is not None:
+            return [unknown], 0
         return container, keys.own_key(tracer, container, key)
-    if tracer.has_deferred and isinstance(container, deferred.CONTAINERS):
-        deferred.read_if_unknown(container)  # its positions are not known
+    if tracer.has_deferred and (unknown := deferred.unknown_entry(container)) is not None:
+        return [unknown], 0
     if tracer.texts.is_unresolved(container):
         return tracer.texts.resolved(container), key
     return container, key
+
+
+def _position(tracer: Tracer, index: Any, length: int) -> Any:
+    """Return an index into a list, which needs a path only for each value that is in range."""
+    if isinstance(index, Traced) and not index.is_floating_point() and index.content.step.count == 1:
+        index = index.item()
+    if isinstance(index, Int):
+        is_in_range = all_of(le(-length, index.size), le(index.size, length - 1))
+        tracer.b.require_in_python(is_in_range, IndexError("list index out of range"))
+    return index
+
+
+@_hook("slice", only_if_deferred=True)
+def sliced(tracer: Tracer, container: Any, start: Any, stop: Any) -> Operands:
+    if not isinstance(container, tuple) and (unknown := deferred.unknown_entry(container)) is not None:
+        return unknown, start, stop
+    return deferred.settled(tracer, container) if isinstance(container, str) else container, start, stop
 
 
 @_hook("store")
@@ -149,12 +178,16 @@ def membership(tracer: Tracer, key: Any, container: Any) -> Operands:
     if isinstance(container, range) and isinstance(key, Number) and key.kind is int:
         return _is_in_range(key, container), [True]
     if isinstance(container, keys.KEYED):
+        if (unknown := keys.unknown_entry(tracer, container)) is not None:
+            return bool(unknown), [True]
         if keys.is_symbolic(tracer, key):
             return keys.is_among(tracer, container, key), [True]
         key = keys.own_key(tracer, container, key)
         if tracer.has_deferred and isinstance(container, dict):
             callees.read_presence(dict.get(container, key))
-    elif isinstance(container, list | tuple) and _has_text(tracer, key, container):
+    elif isinstance(container, Iterator):  # whose items may be made from sizes only now
+        return any(operator.eq(*equality(tracer, each, key)) for each in container), [True]
+    elif isinstance(container, _SEARCHED) and tracer.texts and _has_text(tracer, key, *container):
         return keys.is_among(tracer, container, key), [True]
     return key, container
 
@@ -205,7 +238,7 @@ def equality(tracer: Tracer, left: Any, right: Any) -> Operands:
     is_mutable = isinstance(left, list | dict | Set) or isinstance(right, list | dict | Set)
     if not is_mutable and _has_text(tracer, left, right):
         return bool(keys.equality(tracer, left, right)), True
-    return contents(tracer, left, right)
+    return order(tracer, left, right)
 
 
 @_hook("contents", only_if_deferred=True)
@@ -223,9 +256,23 @@ def contents(tracer: Tracer, *operands: Any) -> Operands:
 
 @_hook("set_operator", only_if_deferred=True)
 def set_operator(tracer: Tracer, left: Any, right: Any) -> Operands:
-    if isinstance(left, Set | dict) and isinstance(right, Set | dict):
-        return contents(tracer, *(set(x) if isinstance(x, type({}.keys())) else x for x in (left, right)))
+    if isinstance(left, (*_SETS, dict)):
+        return left, keys.aligned(tracer, left, right)
+    if isinstance(right, KeysView):
+        return keys.aligned(tracer, right, left), right
     return left, right
+
+
+@_hook("order", only_if_deferred=True)
+def order(tracer: Tracer, left: Any, right: Any) -> Operands:
+    if isinstance(left, _SETS) and isinstance(right, _SETS):
+        return set_operator(tracer, left, right)
+    return contents(tracer, left, right)
+
+
+@_hook("keywords", only_if_deferred=True)
+def keywords(tracer: Tracer, arguments: Any) -> Operands:
+    return [deferred.with_plain_keys(tracer, arguments, depth=0)]
 
 
 @_hook("iteration", only_if_deferred=True)
@@ -241,7 +288,23 @@ def iteration(tracer: Tracer, value: Any) -> Operands:
 def percent(tracer: Tracer, left: Any, right: Any) -> Operands:
     if type(left) is not str:
         return left, right
-    return text.with_tokens(left, right, lambda value: isinstance(value, Number | Traced | Unknown))
+    return text.with_tokens(left, right, functools.partial(_token_for, tracer))
+
+
+def _token_for(tracer: Tracer, template: str, value: Any) -> str | None:
+    """Return a token for `template % value`, if that needs one."""
+    if isinstance(value, Number | Traced | Unknown):
+        return value.text(template)
+    if tracer.texts.is_unresolved(value):
+        return tracer.texts.for_value(value, lambda: template % tracer.texts.resolved(value))
+    return None
+
+
+@_hook("format", only_if_deferred=True)
+def format_field(tracer: Tracer, value: Any, spec: str) -> Operands:
+    if tracer.texts.is_unresolved(spec) or tracer.texts.is_unresolved(value):
+        return tracer.texts.format_field(value, spec), ""
+    return value, spec
 
 
 # Exceptions
@@ -253,3 +316,12 @@ def handler(tracer: Tracer, operand: Any) -> Operands:
     if isinstance(error := sys.exception(), Signal):
         raise error
     return [operand]
+
+
+@_hook("except")
+def except_clause(tracer: Tracer, classes: Any) -> Operands:
+    """A probe is of many classes, so a clause for one of them may not be the clause for the true error."""
+    error = sys.exception()
+    if isinstance(error, Probe) and isinstance(error, classes) and not issubclass(Exception, classes):
+        error.was_read = True
+    return handler(tracer, classes)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from hlo_export.capture.tracing.handlers import Probe
 from hlo_export.capture.tracing.numbers import (
     FUNCTIONS,
     Bool,
@@ -125,12 +126,16 @@ def _type(*arguments: Any, **options: Any) -> Any:
     (value,) = arguments
     if isinstance(value, Unknown):
         value.read()
+    if isinstance(value, Probe):
+        value.was_read = True
     return torch.Tensor if isinstance(value, Traced) else kind_of(value)
 
 
 def _isinstance(value: Any, classes: Any, /) -> bool:
     if issubclass(type(value), Unknown):
         value.read()
+    if type(value) is Probe and isinstance(value, classes):
+        value.was_read = True
     if not issubclass(type(value), SYMBOLIC_NUMBERS):
         return isinstance(value, classes)
     return isinstance(kind_of(value)(), classes)

@@ -6,12 +6,14 @@ PyTorch's draws become random ops, and those of Python and NumPy are `Unknown`.
 
 from __future__ import annotations
 
+import datetime
 import functools
 import math
 import operator
 import os
 import pickle
 import random
+import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -33,6 +35,7 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.G
 _SEEDED_CLASSES = (random.Random, np.random.RandomState, np.random.BitGenerator)
 _DRAW_NOTHING = frozenset("seed getstate setstate get_state set_state".split())
 _CLOCKS = "time time_ns perf_counter perf_counter_ns monotonic monotonic_ns process_time".split()
+_CALENDARS = frozenset({"now", "utcnow", "today"})
 _ANY_NUMBER = (-math.inf, math.inf)
 
 
@@ -123,6 +126,12 @@ class Draw(Unknown):
                 return outcomes.pop()
         return self.derived()
 
+    def __mul__(self, other: Any) -> Any:
+        is_turned_off = self._span != _ANY_NUMBER and type(other) in (int, float) and other == 0
+        return 0.0 if is_turned_off else self.derived()
+
+    __rmul__ = __mul__
+
     def __bool__(self) -> bool:
         self._flag = self._flag or self._tracer.b.forbidden_name(self._error())
         b = self._tracer.b
@@ -166,11 +175,26 @@ class Time(Draw):
         return self.derived()
 
 
+class Date(Draw):
+    """Its attributes and methods give more that is unknown, such as the text for a log."""
+
+    def derived(self) -> Date:
+        return Date(self._tracer, self._source, self._location)
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name.startswith("_") else self.derived()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Date:
+        return self.derived()
+
+
 def replacement(tracer: Tracer, callee: Any) -> Callable[..., Any] | None:
     """Return what to call in place of a function that draws, seeds or reads a clock."""
     owner = getattr(callee, "__self__", None)
     if owner is time and callee.__name__ in _CLOCKS:
         return lambda: Time(tracer, users_line())
+    if (owner is datetime.datetime or owner is datetime.date) and callee.__name__ in _CALENDARS:
+        return lambda *zone, **named: Date(tracer, "the date", users_line())
     if callee is os.urandom:
         return lambda size: Draw(tracer, "os.urandom()", users_line())
     if callee is np.random.default_rng or (isinstance(callee, type) and issubclass(callee, _SEEDED_CLASSES)):
@@ -199,6 +223,24 @@ def _seeded(tracer: Tracer, callee: Any, generator: Any, /, *args: Any, **kwargs
     return result
 
 
+def _only_outcome(name: str, args: Any) -> Any:
+    """Return what a draw must give, as when its noise is turned off, or None if it may vary."""
+    match name, *args:
+        case "choice", [only]:
+            return only
+        case "uniform", int() | float() as low, int() | float() as high if low == high:
+            return float(low)
+        case "gauss" | "normal" | "normalvariate", int() | float() as mean, int() | float() as spread if (
+            spread == 0
+        ):
+            return float(mean)
+        case "randint", int() as low, int() as high if low == high:
+            return low
+        case "binomial", int() as count, int() | float() as chance if chance in (0, 1):
+            return count * int(chance)
+    return None
+
+
 def _drawn(tracer: Tracer, name: str, /, *args: Any, **kwargs: Any) -> Any:
     span = _ANY_NUMBER
     if name in ("random", "rand", "random_sample") and not args and not kwargs:
@@ -206,11 +248,14 @@ def _drawn(tracer: Tracer, name: str, /, *args: Any, **kwargs: Any) -> Any:
     elif name == "uniform" and len(args) in (0, 2) and not kwargs and {*map(type, args)} <= {int, float}:
         span = tuple(sorted(args or (0.0, 1.0)))
         span = span if span != (0, 1) else (0.0, math.nextafter(1.0, 0.0))
-    elif name == "choice" and len(args) == 1 and not kwargs and isinstance(args[0], list | tuple):
-        span = (args[0][0],) * 2 if len(args[0]) == 1 else span
-    if span[0] is span[1] or (name == "uniform" and span[0] == span[1]):
-        return float(span[0]) if name == "uniform" else span[0]
+    elif name in ("gauss", "normalvariate") or (name in ("normal", "randn") and not args and not kwargs):
+        span = -sys.float_info.max, sys.float_info.max
+    if (certain := _only_outcome(name, args) if not kwargs else None) is not None:
+        return certain
     draw = Draw(tracer, f"a draw of Python's or NumPy's {name}()", users_line(), span)
-    if name == "shuffle":  # it changes its argument, and returns nothing
+    if name != "shuffle":
+        return draw
+    if not args or not isinstance(args[0], list):
         draw.read()
-    return draw
+    args[0][:] = [draw] * len(args[0])
+    return None

@@ -5,16 +5,17 @@ joining strings. In a message it stays so. Where it is compared, looked up or pa
 """
 
 import re
+import string
 from collections.abc import Callable
 from typing import Any
 
-_TOKEN = re.compile(r"(<(?:size|value) [^<>]*>)")
+TOKEN = re.compile(r"(<(?:size|value) [^<>]*>)")
 _CONVERSION = re.compile(r"%(?:\(([^)]*)\))?([-#0 +]*\d*(?:\.\d*)?[hlL]?[a-zA-Z%])")
 _INTEGER = r"(0|-?[1-9]\d*)"
 
 
-class Texts:
-    """The tokens of one trace."""
+class Texts(string.Formatter):
+    """The tokens of one trace. Its `format` is `str.format` for text with tokens."""
 
     def __init__(self, on_token: Callable[[], None]) -> None:
         self._on_token = on_token
@@ -32,6 +33,17 @@ class Texts:
         """Return a new token for any other text of `value`, which `resolve` computes."""
         return self._added(f"<value {len(self._resolvers)}>", value, resolve)
 
+    def format_field(self, value: Any, format_spec: str) -> str:
+        """Text is padded or cut only once its length is known."""
+        if self.is_unresolved(format_spec):
+            return self.for_value(format_spec, lambda: self._formatted(value, self.resolved(format_spec)))
+        if format_spec and self.is_unresolved(value):
+            return self.for_value(value, lambda: self._formatted(value, format_spec))
+        return format(value, format_spec)
+
+    def _formatted(self, value: Any, spec: str) -> str:
+        return self.resolved(format(self.resolved(value) if isinstance(value, str) else value, spec))
+
     def _added(self, token: str, source: Any, resolve: Callable[[], str]) -> str:
         self._on_token()
         self._resolvers[token] = resolve
@@ -40,14 +52,14 @@ class Texts:
 
     def sources(self, text: str) -> list[Any]:
         """Return the stand-ins that `text` was made from."""
-        return [self._sources[token] for token in _TOKEN.findall(text) if token in self._sources]
+        return [self._sources[token] for token in TOKEN.findall(text) if token in self._sources]
 
     def is_unresolved(self, value: Any) -> bool:
         return isinstance(value, str) and bool(self) and bool(self.sources(value))
 
     def resolved(self, text: str) -> str:
         """Return the text on this path, which is a path of its own for each that it can be."""
-        return _TOKEN.sub(lambda found: self._resolvers.get(found[0], found.group)(), text)
+        return TOKEN.sub(lambda found: self._resolvers.get(found[0], found.group)(), text)
 
     def equations(self, left: str, right: str) -> list[tuple[Any, Any]] | None:
         """Return the pairs that are equal exactly if the texts are, or None if those always differ.
@@ -69,7 +81,7 @@ class Texts:
 
     def _parts(self, text: str) -> tuple[list[str], list[Any]] | None:
         """Split `text` into its literal parts and its ints, if the text alone tells where each int ends."""
-        parts = _TOKEN.split(text)
+        parts = TOKEN.split(text)
         literals, tokens = parts[::2], parts[1::2]
         if not all(token.startswith("<size") and token in self._sources for token in tokens):
             return None
@@ -78,7 +90,7 @@ class Texts:
         return literals, [self._sources[token] for token in tokens]
 
 
-def with_tokens(template: str, values: Any, is_stand_in: Callable[[Any], bool]) -> tuple[str, Any]:
+def with_tokens(template: str, values: Any, token_for: Callable[[str, Any], str | None]) -> tuple[str, Any]:
     """Rewrite `template % values`, where `%d` and `%f` would need plain numbers, to take their text."""
     if isinstance(values, dict) or "*" in template:
         return template, values
@@ -89,10 +101,10 @@ def with_tokens(template: str, values: Any, is_stand_in: Callable[[Any], bool]) 
         if found[0] == "%%" or not pending:
             return found[0]
         value = pending.pop(0)
-        if not is_stand_in(value) or found[0] in ("%s", "%r"):
+        if found[0] in ("%s", "%r") or (token := token_for(found[0], value)) is None:
             done.append(value)
             return found[0]
-        done.append(value.text(found[0]))
+        done.append(token)
         return "%s"
 
     return _CONVERSION.sub(rewritten, template), (*done, *pending)

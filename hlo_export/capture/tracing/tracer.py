@@ -43,7 +43,8 @@ from shape_inference import Condition, Shape, SizeEnv, eq, evaluate, names_in, n
 _CPU = torch.device("cpu")
 _VIEW_OR_COPY = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to"})  # by the layout
 # These may return their operand itself, although their schemas do not say so.
-_PASS_ON = frozenset({"type_as", "conj_physical", *schemas.DROPOUTS})
+_PASS_ON = {"type_as", "conj_physical", "flatten", "positive", "real", *schemas.DROPOUTS}
+_PASS_ON |= {"atleast_1d", "atleast_2d", "atleast_3d"}
 
 
 @dataclasses.dataclass
@@ -56,6 +57,7 @@ class Session:
     watcher: Watcher
     # Whether eager has taken the example's arguments, so that no op need be checked by itself.
     trusts_example: bool = False
+    is_left_over: Callable[[torch.Tensor], bool] = lambda x: False  # by the first eager run
     fakes: Fakes = dataclasses.field(default_factory=Fakes)
 
     def instrument_what_ran(self) -> bool:
@@ -76,6 +78,8 @@ class Memory:
     stand_ins: dict[int, tuple[torch.Tensor, Traced]] = dataclasses.field(default_factory=dict)
     held: dict[str, Ref] = dataclasses.field(default_factory=dict)
     loans: dict[Ref, Any] = dataclasses.field(default_factory=dict)  # see `loans.py`
+    memoised: dict[Any, Any] = dataclasses.field(default_factory=dict)  # see `memoised.py` for both
+    kept: list[Any] = dataclasses.field(default_factory=list)
     variables: list[Ref] = dataclasses.field(default_factory=list)  # see `variables.py`
     strays: list[Ref] = dataclasses.field(default_factory=list)  # of real tensors that it does not hold
 
@@ -341,7 +345,8 @@ class Tracer:
             if failure is None:
                 raise _Fault(error) from None
         if b.exploration.handlers.any_catch and not has_scalars and b.may_be_caught():
-            self._fail_as_pytorch_does(op, values, symbolic, is_known_to_fail=failure is not None)
+            is_known_to_fail = failure is not None and b.has_example  # the rule may have left the example
+            self._fail_as_pytorch_does(op, values, symbolic, is_known_to_fail=is_known_to_fail)
         return results
 
     def _follows_eager_run(self) -> bool:
@@ -444,7 +449,8 @@ class Tracer:
         faults: frozenset[Obstacle],
     ) -> Any:
         name = op.overloadpacket.__name__
-        if name in _PASS_ON and not faults and results.read() is tensors[0].content.ref.read():
+        may_pass_on = name in _PASS_ON and isinstance(results, Ref) and not faults
+        if may_pass_on and results.read() is tensors[0].content.ref.read():
             return tensors[0]
         devices = [given.get("device"), *(x.device for x in tensors if x.device != _CPU)]
         device, positions = next(filter(None, devices), _CPU), iter(range(len(leaves_of(results))))

@@ -4,10 +4,12 @@ The model may compute with it, print it and store it. Anything that would let it
 which each kind of value answers in its own way.
 """
 
+import collections
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from hlo_export.capture.tracing.frames import users_line
@@ -16,7 +18,9 @@ from hlo_export.errors import CaptureError
 from lowering.aten.refs import leaves_of
 from lowering.ir import Location
 
-_PURE_BUILTINS = (abs, min, max, sum, round, int, float, pow)
+_PURE_BUILTINS = (abs, min, max, sum, round, int, float, pow, len)
+_STATISTICS = frozenset("sum mean median std var min max".split())
+_SHRINK_A_LIST = frozenset({"pop", "popleft"})
 
 
 class Unknown:
@@ -29,6 +33,14 @@ class Unknown:
     def read_identity(self) -> None:
         """The model asks whether it is None, or whether it is there at all."""
         self.read()
+
+    def entry(self) -> "Unknown":
+        """Return what the model finds in a container that holds it, and whose entries are not known."""
+        self.read()
+
+    def is_none(self) -> bool:
+        self.read_identity()
+        return False
 
     def text(self, template: str = "") -> str:
         """Return a token for its text."""
@@ -47,6 +59,10 @@ class Unknown:
         is_pure = any(function is each for each in _PURE_BUILTINS) or function is getattr(math, name, None)
         if function is getattr(torch, name, None) or function is getattr(torch.Tensor, name, None):
             is_pure = not name.endswith("_") and "out" not in keywords
+        if name in _STATISTICS and function is getattr(np, name):
+            is_pure = "out" not in keywords
+        if isinstance(getattr(function, "__self__", None), list | collections.deque):
+            is_pure = name in _SHRINK_A_LIST  # which stays unknown
         if not is_pure:
             self.read()
         return self.derived()

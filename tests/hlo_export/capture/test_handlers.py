@@ -49,6 +49,27 @@ def by_class(x):
         return x.sum() + 2
 
 
+def by_a_later_clause(x):
+    try:
+        return x.view(-1, 6).sum()
+    except ValueError:
+        raise
+    except RuntimeError:
+        return x.sum() + 1
+
+
+def by_a_test(is_expected):
+    def function(x):
+        try:
+            return x[4].sum()
+        except Exception as error:
+            if not is_expected(error):
+                raise
+            return x.sum()
+
+    return function
+
+
 def bare(x):
     try:
         scale = math.sqrt(len(x)) + len([0] * len(x))
@@ -85,6 +106,10 @@ CASES = {
     "suppress": suppressed,
     "message": by_message,
     "class": by_class,
+    "later-clause": by_a_later_clause,
+    "type": by_a_test(lambda error: type(error) is IndexError),
+    "isinstance": by_a_test(lambda error: not isinstance(error, ValueError)),
+    "arguments": by_a_test(lambda error: "out of bounds" in error.args[0]),
     "bare": bare,
     "joined": caught(nn.Sequential(*many_paths(), Function(lambda x: x.view(-1, 6)))),
     "joined-raise": caught(nn.Sequential(*many_paths(), Function(raises_at_five)), KeyError),
@@ -97,6 +122,22 @@ def test_the_handler_runs_just_where_it_does_in_eager(function, example):
     case = Case(function, f32(N, 2))
     case.dims_at = lambda place: {"n": example}
     check_every_size(case, "tflite")
+
+
+def test_an_op_that_fails_at_the_example_takes_no_path_for_each_longer_size():
+    case = Case(caught(lambda x: x.topk(5, dim=0).values), f32(Dim("n", min=1, max=3000), 2))
+    check(case, "tflite", places=[{"n": n} for n in (4, 5, 3000)])
+
+
+def test_a_hook_that_is_always_called_runs_after_an_error():
+    layer, results = Function(lambda x: x.view(-1, 6)), []
+    layer.register_forward_hook(lambda layer, given, result: results.append(result), always_call=True)
+
+    def function(x):
+        results.clear()
+        return caught(layer)(x) * len(results)
+
+    check_every_size(Case(function, f32(N, 2)), "tflite")
 
 
 def test_a_handler_for_another_error_leaves_a_limit():

@@ -7,6 +7,7 @@ import difflib
 import fractions
 import functools
 import inspect
+import sys
 import types
 
 import pytest
@@ -33,6 +34,13 @@ class Busy(Base):
             found = None
         with contextlib.suppress(ZeroDivisionError):
             found = 1 / 0
+        try:
+            raise KeyError(f"{x:>3}", dict(**{"x": x}))
+        except:  # noqa: E722
+            pass
+        match {"x": x}:
+            case {"x": x}:
+                pass
         table = {}
         table[x] = found is None or x is found
         assert x in table and x == 1 and x < 2, "a message"
@@ -47,7 +55,7 @@ def test_each_kind_of_hook_runs_and_changes_nothing():
     original = Busy.method
     copy = types.FunctionType(instrumented(original.__code__, hooks), globals(), closure=original.__closure__)
     assert all(copy(Busy(), 1) == Busy().method(1) for _ in range(100))  # Python specialises hot code
-    assert seen.keys() == MODEL_HOOKS.keys()
+    assert seen.keys() == MODEL_HOOKS.keys() - ({"slice"} if sys.version_info < (3, 12) else set())
     assert is_instrumented(copy.__code__) and not is_instrumented(original.__code__)
 
 

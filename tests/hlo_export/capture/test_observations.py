@@ -3,10 +3,12 @@
 import collections
 import copy
 import dataclasses
+import enum
 import functools
 import json
 import math
 import numbers
+import operator
 import pickle
 import re
 
@@ -22,6 +24,7 @@ from tests.harness import Case, check, check_every_size, f32
 N = Dim("n", min=1, max=7)
 WIDE = Dim("n", min=1, max=100_000)
 SETTINGS = {"gains": [{2: 10, 5: 20}], "kept": {0, 2}, "names": {"n2": 3, "n11": 4}}
+Named = enum.Enum("Named", {"PAIR": 2, "HANDFUL": 5})
 Size = collections.namedtuple("Size", "rows columns")
 
 
@@ -76,6 +79,13 @@ def matched(x):
         case int(n) if n > 5:
             return 6
     return 7
+
+
+def named_size(x):
+    try:
+        return len(Named(len(x)).name)
+    except ValueError:
+        return 0
 
 
 def named_attribute(x):
@@ -146,13 +156,26 @@ ON_ANY_RANGE = {
     "message": lambda x: isinstance(ValueError("%d by %.1f: %s" % (len(x), x.sum(), x.shape)), ValueError),  # noqa: UP031
     "numpy-memory": written_through_numpy,
     "version": version_grows,
+    "set-algebra": lambda x: len({len(x), 1} & {2, 3}) + 2 * ({len(x)} == {5}) + 4 * {len(x)}.issubset([6]),
+    "dataclass-key": lambda x: {Key(2): 5}.get(Key(len(x)), 1),
+    "operator": lambda x: operator.contains({2, 5}, len(x)),
+    "enum": named_size,
+    "numpy-tensor": lambda x: torch.tensor(np.sqrt(len(x))).dtype == torch.float64,
+    "frozen-set-key": lambda x: {frozenset([2, 5]): 3}.get(frozenset(x.shape), 1),
+    "key-function": lambda x: max([2, 5], key=collections.defaultdict(int, {len(x): 4}).__getitem__),
+    "text-in-iterator": lambda x: ("5" in map(str, x.shape)) + 2 * (str(len(x)) in {"a": "2"}.values()),
+    "padded-message": lambda x: len(
+        ValueError(f"{'n' + str(len(x)):>4}" + "{:>{}}".format("a", len(x))).args
+    ),
+    "class-by-name": lambda x: getattr(x, "__class__") is torch.Tensor,  # noqa: B009
+    "same-tensor": lambda x: (x.flatten(1) is x) + 2 * (+x is x),
+    "list-index": lambda x: [2, 3, 5][x[0].argmax()],
+    "numpy-methods": lambda x: np.ceil(len(x) / 3).astype(int) + np.sqrt(len(x)).item(),
     "copy": lambda x: copy.deepcopy([len(x)])[0] + copy.copy(len(x)).real,
 }
 ON_SHORT_RANGES = {
     "hash": lambda x: hash(len(x)),
     "set-order": lambda x: next(iter({len(x), 4})),
-    "set-algebra": lambda x: len({len(x), 1} & {2, 3}) + 2 * ({len(x)} == {5}) + 4 * {len(x)}.issubset([6]),
-    "dataclass-key": lambda x: {Key(2): 5}.get(Key(len(x)), 1),
     "digits": lambda x: len(str(len(x) * 3)),
     "parsed": lambda x: int(f"{len(x)}0") + float(str(len(x) / 2)),
     "padded": lambda x: f"{len(x):02d}" == "05",
@@ -163,6 +186,17 @@ ON_SHORT_RANGES = {
     "bool-text": lambda x: len(str(len(x) > 2)) + len(f"{(x.sum() > 0).item()}"),
     "int-methods": lambda x: len(x).bit_count() + len(x).to_bytes(1, "big")[0],
     "pickle": lambda x: pickle.loads(pickle.dumps(len(x))),
+    "nested-set": lambda x: [{len(x)}] == [{5}],
+    "counter-sum": lambda x: (collections.Counter([len(x)]) + collections.Counter([2]))[2],
+    "greatest-text": lambda x: (
+        int(max(str(n) for n in (len(x) * 3, 5))) + sorted([len(x) * 3, 5], key=str)[0]
+    ),
+    "mapped-text": lambda x: max(map(len, map(str, [len(x) * 3, 2]))),
+    "padded-text": lambda x: (f"{'n' + str(len(x)):>3}" == " n5") + len("{:.1}".format(str(len(x) * 3))),  # noqa: UP032
+    "keyword": lambda x: (lambda at5=1, **rest: at5)(**{f"at{len(x)}": 2}),
+    "eval": lambda x: eval(f"len(x) + {len(x)}"),
+    "libraries": lambda x: np.round(len(x) / 2) + pow(len(x), 2, 5) + len(json.dumps(x.shape)),
+    "ratio": lambda x: (len(x) / 4).as_integer_ratio()[1],
     "numpy-scalar": lambda x: np.isscalar(len(x)) + math.gcd(len(x), 6),
 }
 
@@ -207,8 +241,8 @@ def test_a_tensors_text_is_refused_once_it_is_read():
 
 
 def test_code_that_cannot_take_a_size_is_not_called_the_models_fault():
-    with pytest.raises(CaptureError, match=r"(?s)runs in PyTorch.*test_observations\.py.*json\.dumps"):
-        Case(lambda x: x * len(json.dumps(x.shape[0])), f32(N)).export()
+    with pytest.raises(CaptureError, match=r"(?s)runs in PyTorch.*test_observations\.py.*to_bytes"):
+        Case(lambda x: x * int.to_bytes(x.shape[0], 1, "big")[0], f32(N)).export()
 
 
 def test_a_model_that_fails_is_told_so_in_eagers_words():
@@ -224,6 +258,11 @@ def test_what_sees_through_a_stand_in_is_caught_by_the_eager_run():
 
     with pytest.raises(CaptureError, match=r"(?s)differs from the model at n=3.*object\.__repr__.*calls mul"):
         Case(revealing, f32(N)).export()
+
+
+def test_a_copied_layer_is_no_difference():
+    layer = nn.Linear(2, 2)
+    check_every_size(Case(lambda x: copy.deepcopy(layer)(x), f32(N, 2)), "tflite")
 
 
 def test_a_difference_on_one_path_is_caught_too():

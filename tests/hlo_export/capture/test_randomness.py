@@ -1,5 +1,6 @@
 """A draw becomes a constant only if the call itself has seeded its generator."""
 
+import datetime
 import random
 import time
 
@@ -49,6 +50,9 @@ def seeded_python(x):
 SAME_IN_EACH_CALL = {
     "layer-drop": layer_drop,
     "timed": timed,
+    "unused-shuffle": lambda x: random.shuffle([0, 1]) or x,
+    "no-noise": lambda x: x + random.gauss(1, 0) + 0 * np.random.randn() + np.random.binomial(1, 0.0),
+    "dated-log": lambda x: print(datetime.datetime.now().strftime("%H:%M")) or x,
     "one-choice": lambda x: x * random.choice([3]),
     "torch": forked,
     "python": seeded_python,
@@ -62,6 +66,7 @@ DIFFERENT_IN_EACH_CALL = {
     "shuffle": lambda x: random.shuffle(order := [0, 1]) or x[:, order],
     "held": lambda x: x + HELD[0].random() + HELD[1].random(),
     "unseeded": lambda x: x + np.random.default_rng().random(),
+    "date": lambda x: x + datetime.date.today().year,
     "clock": lambda x: x + time.time(),
 }
 

@@ -2,9 +2,11 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import itertools
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -193,7 +195,66 @@ def previous_length(self, x):
     return y
 
 
+def passed_along(self, x):
+    y, self.older, self.old = x * self.older, self.old + 1, len(x)
+    return y
+
+
+def far_below_the_longest(self, x):
+    self.longest = max(self.longest, len(x))
+    return -x if self.longest - len(x) > 4 else x
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    total: torch.Tensor
+    calls: int = 0
+
+
+def in_a_record(self, x):
+    self.record = Record(self.record.total + x.sum(0), self.record.calls + 1)
+    return x + self.record.total / self.record.calls
+
+
+def beside_an_alias(self, x):
+    self.totals = [self.totals[0] + x.sum(0)]
+    return x + self.totals[0] - self.first[0]
+
+
+def taking_turns(self, x):
+    name = next(iter(self.gains))
+    self.gains[name] = self.gains.pop(name)
+    return x * self.gains[name]
+
+
+def with_another_function(self, x):
+    y, self.function = self.function(x), torch.cos
+    return y
+
+
+def set_together(self, x):
+    if self.mean is None:
+        self.mean, self.top = x.mean(0), x.amax(0)
+    else:
+        self.mean, self.top = 0.9 * self.mean + x.mean(0), 0.9 * self.top + x.amax(0)
+    return x - self.mean
+
+
+def calibrated(self, x):
+    if self.left > 0:
+        self.left, self.scale = self.left - 1, x.abs().max()
+    return x / self.scale
+
+
 STATE = {
+    "set-together": module(set_together, mean=None, top=None),
+    "calibrated": module(calibrated, left=3, scale=None),
+    "passed-along": module(passed_along, old=0, older=1),
+    "longest": module(far_below_the_longest, longest=0),
+    "record": module(in_a_record, record=Record(torch.zeros(2))),
+    "alias": module(beside_an_alias, **dict.fromkeys(["totals", "first"], [torch.zeros(2)])),  # noqa: RUF024
+    "order": module(taking_turns, gains={"a": 1, "b": 2}),
+    "function": module(with_another_function, function=torch.sin),
     "slots": module(in_slots, memory=Slots()),
     "partial": module(lambda self, x: self.add(x), add=functools.partial(accumulate, [torch.zeros(2)])),
     "latch": module(latched, scale=1),
@@ -212,6 +273,7 @@ STATE = {
 }
 
 
+@pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning")
 @pytest.mark.parametrize("model", STATE.values(), ids=list(STATE))
 def test_state_is_carried(model):
     assert_a_run_matches(Case(model, f32(BATCH, 2)), "tflite", BATCHES)
@@ -280,7 +342,62 @@ def built_once(self, x):
     return x + self.table
 
 
+def trimmed_log(self, x):
+    if not self.log:
+        print("the first call")
+    self.log.append(x.sum().item())
+    while len(self.log) > 3:
+        self.log.pop(0)
+    self.counts[len(x)] += 1
+    return x * 2
+
+
+def workspace(self, x):
+    if len(self.space) < len(x):
+        self.space = torch.empty(len(x), 2)
+    return self.space[: len(x)].copy_(x) * 2
+
+
+def table_for_each_count(self, x):
+    count = int((x[0] > 0).sum())
+    if count not in self.tables:
+        self.tables[count] = torch.arange(count + 1).sum()
+    return x + self.tables[count]
+
+
+def attribute_for_each_size(self, x):
+    if not hasattr(self, f"table_{len(x)}"):
+        setattr(self, f"table_{len(x)}", torch.arange(len(x))[:, None])
+    return x + getattr(self, f"table_{len(x)}")
+
+
+def padding_for_the_last_size(self, x):
+    if self.length != len(x):
+        self.length, self.padding = len(x), -len(x) % 4
+    return nn.functional.pad(x, (0, 0, 0, self.padding)).view(-1, 4)
+
+
+def kept_but_turned_off(self, x):
+    y = x + self.last if self.last is not None and self.is_on else x
+    self.last = y
+    return y
+
+
+def hooked_at_the_first_call(self, x):
+    if not self.is_hooked:
+        self.layer.register_forward_hook(lambda layer, given, result: result + 1)
+        self.is_hooked = True
+    return self.layer(x)
+
+
 NO_STATE = {
+    "turned-off": module(kept_but_turned_off, last=None, is_on=False),
+    "hooks": module(hooked_at_the_first_call, layer=nn.Identity(), is_hooked=False),
+    "trimmed-log": module(trimmed_log, log=[], counts=collections.Counter()),
+    "workspace": module(workspace, space=torch.empty(0, 2)),
+    "dict-by-value": module(table_for_each_count, tables={}),
+    "attributes": module(attribute_for_each_size),
+    "numbers": module(padding_for_the_last_size, length=None),
     "log": module(logged, calls=0, last=None, log=[], sizes={}, counts=[0], total=0.0, ids=iter(range(99))),
     "scratch": module(scratch, parts=[], named={}),
     "growing-table": module(growing_table, table=torch.arange(3.0).sin()),
@@ -339,7 +456,46 @@ def distinct_sizes(self, x):
     return x * (len(self.seen) > 3)
 
 
+def counted_by_size(self, x):
+    self.seen[len(x)] += 1
+    return x * self.seen[len(x)]
+
+
+def first_of_each_parity(self, x):
+    self.seen.setdefault(len(x) % 2, len(x))
+    return x * self.seen[len(x) % 2]
+
+
+def first_values_of_each_size(self, x):
+    self.seen.setdefault(len(x), x.mean())
+    return x - self.seen[len(x)]
+
+
+def workspace_in_a_test(self, x):
+    self.seen = self.seen if len(self.seen) == len(x) else torch.zeros(len(x), 2)
+    y = -x if self.seen.max() > 50 else x
+    self.seen.copy_(x)
+    return y
+
+
+def long_log(self, x):
+    self.seen.append(len(x))
+    return -x if len(self.seen) > 99 else x
+
+
+def doubled(self, x):
+    self.seen *= 2
+    return x * (self.seen % 7)
+
+
 REFUSED = {
+    "counter": module(counted_by_size, seen=collections.Counter()),
+    "parity": module(first_of_each_parity, seen={}),
+    "first-values": module(first_values_of_each_size, seen={}),
+    "tested-workspace": module(workspace_in_a_test, seen=torch.zeros(0, 2)),
+    "long-log": module(long_log, seen=[]),
+    "doubled": module(doubled, seen=1),
+    "bytes": module(in_an_array, seen=bytearray(1)),
     "growing": module(growing, seen=torch.zeros(0, 2)),
     "whole-input": module(whole_input, seen=None),
     "history": module(history, seen=[]),
@@ -358,6 +514,79 @@ def test_what_cannot_be_carried_is_refused_with_the_line_that_writes_it(model):
     ):
         Case(model, f32(BATCH, 2)).export()
     assert repr(model.seen) == before
+
+
+def test_a_size_that_only_a_far_longer_call_sets_is_carried():
+    def after_a_long_call(self, x):
+        y, self.longest = -x if self.longest > 4000 else x, max(self.longest, len(x))
+        return y
+
+    case = Case(module(after_a_long_call, longest=0), f32(Dim("batch", min=1, max=5000), 2))
+    assert_a_run_matches(case, "tflite", [{"batch": batch} for batch in (3, 4001, 3)])
+
+
+def test_a_key_that_is_too_coarse_only_for_long_inputs_is_refused():
+    def capped(self, x):
+        return x * self.seen.setdefault(min(len(x), 3000), len(x))
+
+    with pytest.raises(CaptureError, match="a later call reads"):
+        Case(module(capped, seen={}), f32(Dim("batch", min=1, max=5000), 2)).export()
+
+
+@functools.lru_cache(2)
+def zeros(length):
+    return torch.zeros(length, 1)
+
+
+@functools.cache
+def last_length(model):
+    return model.length
+
+
+def through_numpy(self, x):
+    self.array += 1
+    return x + self.tensor
+
+
+def latched_out_of_sight(self, x):
+    y = -x if self.event.is_set() else x
+    self.event.set()
+    return y
+
+
+def on_a_parameter(self, x):
+    self.weight.average = getattr(self.weight, "average", 0) + x.mean()
+    return x - self.weight.average
+
+
+ARRAY = np.zeros(2, np.float32)
+
+
+def hooked_again(self, x):
+    self.layer.register_forward_hook(lambda layer, given, result: result + 1)
+    return self.layer(x)
+
+
+HIDDEN = {
+    "a later call reads": module(hooked_again, layer=nn.Identity()),
+    "changes a cached result": module(lambda self, x: x + zeros(len(x)).add_(1)),
+    "more than its arguments": module(
+        lambda self, x: setattr(self, "length", len(x)) or x * last_length(self)
+    ),
+    "through a NumPy array": module(through_numpy, array=ARRAY, tensor=torch.from_numpy(ARRAY)),
+    "array that it keeps": module(
+        lambda self, x: torch.from_numpy(self.array).add_(x[0]), array=ARRAY.copy()
+    ),
+    "an earlier call left": module(on_a_parameter, weight=nn.Parameter(torch.ones(2))),
+    "differs from the model": module(latched_out_of_sight, event=threading.Event()),
+}
+
+
+@pytest.mark.parametrize("reason", HIDDEN)
+def test_state_in_a_place_that_cannot_be_assigned_is_refused(reason):
+    with pytest.raises(CaptureError, match=reason):
+        Case(HIDDEN[reason], f32(BATCH, 2)).export()
+    assert not zeros.cache_info().currsize and not ARRAY.any()
 
 
 def test_an_iterator_is_refused_and_not_advanced():

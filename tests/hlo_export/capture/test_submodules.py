@@ -64,7 +64,21 @@ def logged(layer, x):
     return y
 
 
+def hooked_globally(layer, x):
+    results = []
+    with nn.modules.module.register_module_forward_hook(lambda layer, given, result: results.append(result)):
+        return layer(x) + sum(results)
+
+
+def drawn_afterwards(layer, x):
+    with torch.random.fork_rng(devices=[]):
+        return layer(x) + torch.rand(2)
+
+
 MODELS = {
+    "seeds": Net(Function(lambda x: torch.manual_seed(1 if len(x) > 5 else 2) and x), drawn_afterwards),
+    "global-hook": Net(Function(lambda x: x.cos() if len(x) > 5 else x * 3), hooked_globally),
+    "made-in-the-call": Net(None, lambda f, x: Function(lambda x: x[0] if len(x) > 5 else x)(x) + x),
     "ints": Net(Function(lambda x: (x[:3], 3) if len(x) > 3 else (x, len(x))), lambda f, x: torch.mul(*f(x))),
     "other-ranks": Net(Function(lambda x: x[0] if len(x) > 5 else x), lambda f, x: f(x) + x),
     "none": Net(Function(lambda x: x if len(x) > 5 else None), lambda f, x: x + (f(x) is None)),
