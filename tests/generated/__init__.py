@@ -1,1 +1,1 @@
-"""Seeded random models, checked against eager PyTorch at every size of a small range."""
+"""Seeded random models, checked against eager PyTorch over a run of calls."""

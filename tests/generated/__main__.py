@@ -1,4 +1,4 @@
-"""The long sweep: `python -m generated --seeds 0 300`, from the tests' folder."""
+"""The long sweep: `python -m tests.generated --seeds 0 300`."""
 
 import argparse
 import collections

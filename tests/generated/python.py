@@ -1,9 +1,8 @@
 """Python that tests, counts and computes with the sizes of `x`, whose shape is (n, m)."""
 
-import re
+from tests.generated.grammar import expanded
 
-# Each <name> is replaced by one of its choices, until none is left.
-_GRAMMAR = {
+GRAMMAR = {
     "small": ["1", "2", "3", "4"],
     "divisor": ["2", "3", "4"],
     "axis": ["0", "1"],
@@ -86,15 +85,10 @@ _GRAMMAR = {
 }
 
 
-def _statement(random):
-    text = "<statement>"
-    while match := re.search(r"<([a-z]+)>", text):
-        text = text[: match.start()] + random.choice(_GRAMMAR[match[1]]) + text[match.end() :]
-    return text.splitlines()
-
-
 def layers(random):
     """The lines of each submodule."""
     if random.random() < 0.6:
-        return [[line for _ in range(random.randint(2, 4)) for line in _statement(random)]]
-    return [_statement(random) for _ in range(random.randint(3, 5))]
+        return [
+            [line for _ in range(random.randint(2, 4)) for line in expanded(GRAMMAR, "statement", random)]
+        ]
+    return [expanded(GRAMMAR, "statement", random) for _ in range(random.randint(3, 5))]
