@@ -62,7 +62,10 @@ def from_exported(exported: Any) -> Module:
 
 
 def from_torch_xla(bundle: Bundle, name: str) -> Module:
-    source = parse(bundle.functions[name].bytecode)
+    try:
+        source = parse(bundle.functions[name].bytecode)
+    except FormatError as error:
+        raise FormatError(f"{name}.bytecode: {error}") from error
     meta = read_meta(bundle, name, len(source.main.regions[0].arguments))
     meta.require_weights()
     module = import_module(source, meta.stored)

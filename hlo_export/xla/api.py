@@ -1,5 +1,6 @@
 """The functions and classes that scripts written for `torch_xla.stablehlo` use."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +13,12 @@ from hlo_export.artifacts.importing import from_torch_xla
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.torch_xla import folders
 from hlo_export.artifacts.torch_xla.folders import Bundle
+from hlo_export.artifacts.torch_xla.meta import MissingWeights
 from hlo_export.artifacts.torch_xla.programs import METHOD, bundle_of, program_in
 from hlo_export.conversion.boundary import renamed
-from hlo_export.errors import ExportError
+from hlo_export.errors import ExportError, LoweringError
 from hlo_export.export import export_to_stablehlo
 from hlo_export.saved_model import SERVING, to_saved_model
-from hlo_export.xla.foreign import ForeignFunction
 
 Path = str | os.PathLike[str]
 
@@ -44,25 +45,32 @@ class StableHLOGraphModule:
 
     def __init__(self, bundle: Bundle, program: Program | None = None) -> None:
         self._bundle = bundle
-        foreign = {} if program else {name: ForeignFunction(bundle, name) for name in bundle.functions}
-        self._methods: Mapping[str, Callable[..., Any]] = {METHOD: program} if program else foreign
-        self._default = METHOD if METHOD in self._methods else min(self._methods)
+        self._names = [METHOD] if program else sorted(bundle.functions)
+        self._programs = {METHOD: program} if program else {}
+        for name in self._names:
+            # Damage is reported now. A bundle that is whole but cannot run may still be read and saved.
+            with contextlib.suppress(LoweringError, MissingWeights):
+                self.to_program(name)
 
     def _name(self, method_name: str | None) -> str:
-        if method_name is not None and method_name not in self._methods:
-            raise ExportError(f"there is no method {method_name!r}, only {', '.join(self._methods)}")
-        return method_name or self._default
+        if method_name is None:
+            return METHOD if METHOD in self._names else self._names[0]
+        if method_name not in self._names:
+            raise ExportError(f"there is no method {method_name!r}, only {', '.join(self._names)}")
+        return method_name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._methods[self._default](*args, **kwargs)
+        return self.to_program()(*args, **kwargs)
 
     def evaluate(self, method_name: str, args: Sequence[Any]) -> Any:
-        return self._methods[self._name(method_name)](*args)
+        return self.to_program(method_name)(*args)
 
     def to_program(self, method_name: str | None = None) -> Program:
         """A method as a `Program`. One that torch_xla wrote is imported."""
-        method = self._methods[name := self._name(method_name)]
-        return method if isinstance(method, Program) else Program(from_torch_xla(self._bundle, name))
+        name = self._name(method_name)
+        if name not in self._programs:
+            self._programs[name] = Program(from_torch_xla(self._bundle, name))
+        return self._programs[name]
 
     def get_stablehlo_bytecode(self, method_name: str | None = None) -> bytes:
         """Portable bytecode, whose `@main` takes the weights as arguments."""
@@ -73,7 +81,7 @@ class StableHLOGraphModule:
 
     def save(self, directory_path: Path, options: StableHLOExportOptions | None = None) -> None:
         """Write a folder in torch_xla's layout. It replaces only an empty folder or another such bundle."""
-        if isinstance(program := self._methods[self._default], Program):
+        for program in self._programs.values():
             program.polymorphic  # noqa: B018  (fails if the model's weights have changed)
         with_weights = options is None or options.save_weights
         folders.write(self._bundle if with_weights else self._bundle.without_weights(), directory_path)

@@ -12,6 +12,10 @@ from hlo_export.errors import FormatError
 from lowering.ir import Tree, dtypes
 
 
+class MissingWeights(FormatError):
+    """The bundle was saved without its weights, so it can be read but not run."""
+
+
 @dataclass
 class Meta:
     arguments: Tree | None = None
@@ -29,7 +33,7 @@ class Meta:
 
     def require_weights(self) -> None:
         if self.missing:
-            raise FormatError(f"the bundle was saved without its weights, such as {self.missing[0]}")
+            raise MissingWeights(f"the bundle was saved without its weights, such as {self.missing[0]}")
 
 
 def read_meta(bundle: Bundle, name: str, count: int) -> Meta:
@@ -64,7 +68,8 @@ def _read(bundle: Bundle, fields: Any, count: int) -> Meta:
         else:
             raise FormatError(f"input {index} has the location {location}")
     for location, signature in fields.get("unused_inputs") or ():
-        if location["type_"] == "input_arg" and signature["dtype"] in dtypes.NAMES:
+        is_fixed_tensor = signature["dtype"] in dtypes.NAMES and not signature.get("dynamic_dims")
+        if location["type_"] == "input_arg" and is_fixed_tensor:
             meta.unused[int(location["position"])] = (
                 dtypes.parse(signature["dtype"]),
                 list(map(int, signature["shape"])),

@@ -2,10 +2,9 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hlo_export.errors import FormatError, ShapeError
+from hlo_export.errors import FormatError
 from lowering.ir import Tree
 from lowering.ir.calling import validate
 
@@ -56,19 +55,3 @@ def _keys(context: Any, count: int) -> list[Any] | None:
     if isinstance(context, list) and context and isinstance(context[0], list):  # of a dataclass
         context = context[0]
     return context if isinstance(context, list) and len(context) == count else None
-
-
-def leaves_in(tree: Tree, value: Any, where: str = "the arguments") -> Iterator[Any]:
-    """The leaves of `value`, which may be of any type, in the order of `tree`."""
-    if "children" not in tree:
-        yield value
-        return
-    keys, children = tree["keys"], tree["children"]
-    if keys is not None and isinstance(value, Mapping) and value.keys() == set(keys):
-        value = [value[key] for key in keys]
-    elif keys is not None and not isinstance(value, Mapping) and all(hasattr(value, str(k)) for k in keys):
-        value = [getattr(value, key) for key in keys]
-    if not isinstance(value, tuple | list) or len(value) != len(children):
-        raise ShapeError(f"{where} must have {f'the keys {keys}' if keys else f'{len(children)} items'}")
-    for position, pair in enumerate(zip(children, value, strict=True)):
-        yield from leaves_in(*pair, f"item {position} of {where}")

@@ -81,12 +81,11 @@ def test_a_dynamic_bundle_loads_with_the_models_own_arguments(dynamism, tmp_path
         check(module, *size)
 
 
-@pytest.mark.slow
 def test_a_polymorphic_function_stands_alone(tmp_path):
-    save_as_stablehlo(exported(SHAPES), tmp_path)
+    save_torch_model_as_stablehlo(Sample().eval(), inputs(), tmp_path, dynamic_shapes=SHAPES)
     (tmp_path / "hlo_export.mlirbc").unlink()
     check(module := load(tmp_path), 3, 10)
-    with pytest.raises(ExportError, match="XLA cannot run forward on these inputs"):
+    with pytest.raises(ShapeError, match="batch"):
         module(*inputs(5, 10))
 
 
@@ -133,6 +132,17 @@ def test_runs_and_saves_again_what_torch_xla_saved(tmp_path):
             module(*wrong)
     module.save(tmp_path)
     assert contents(tmp_path) == contents(SAVED)
+
+
+def test_a_bundle_with_a_call_to_native_code_is_read_and_saved_but_not_run(theirs, tmp_path):
+    body, _, end = load(theirs).get_stablehlo_text().rpartition(" return ")
+    call = "stablehlo.custom_call @native() {has_side_effect = true} : () -> ()"
+    (theirs / "functions" / "forward.bytecode").write_text(f"{body}{call}\n return {end}")
+    module = load(theirs)
+    module.save(tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(theirs)
+    with pytest.raises(ExportError, match="native code"):
+        module(*inputs())
 
 
 class Trap:
