@@ -37,19 +37,37 @@ def _targets_of(op: OpOverload, given: Arguments) -> Any:
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
-def _takes_builder(function: Callable[..., Any], op: OpOverload) -> bool:
-    """A rule has one positional parameter more than its op, or with `*rest`, starts with `b` or `builder`."""
+def _accepts(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
+        signature.bind(*args, **kwargs)
+    except TypeError:
         return False
+    return True
+
+
+def _is_rule(function: Callable[..., Any], op: OpOverload) -> bool:
+    """Return whether `function` takes the builder before the op's arguments. If not, it is a decomposition.
+
+    Its signature is matched with the op's schema in both ways. Where defaults or `*rest` let both match,
+    the name of its first parameter decides.
+    """
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # one of PyTorch's built-in functions
+        return False
+    args, kwargs = schemas.for_rule(op, {})
+    as_rule = _accepts(signature, [None, *args], kwargs)
+    if as_rule != _accepts(signature, args, kwargs):
+        return as_rule
+    parameters = signature.parameters.values()
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    if positional and any(p.kind == p.VAR_POSITIONAL for p in parameters):
-        first = positional[0].name
-        if first in ("b", "builder") and first != schemas.arguments_of(op)[0].name:
-            return True
-    count = sum(not argument.kwarg_only for argument in schemas.arguments_of(op))
-    return len(positional) > count and positional[0].default is inspect.Parameter.empty
+    operand_names = ["x", "input", *(argument.name for argument in schemas.arguments_of(op)[:1])]
+    if not positional or positional[0].name in operand_names:
+        return False
+    if positional[0].name in ("b", "builder"):
+        return True
+    # Neither the builder nor the op's first operand would have a default.
+    return len(positional) > len(args) and all(p.default is p.empty for p in positional[:2])
 
 
 def _overloads_of(key: Any) -> list[Any]:
@@ -86,7 +104,7 @@ class Dispatcher:
 
     def _call(self, op: OpOverload, given: Arguments) -> Any:
         own = self._own.get(op.name()) if self._open.count(op) == 1 else None
-        if own and not _takes_builder(own, op):
+        if own and not _is_rule(own, op):
             with without_dynamo():
                 return self._decomposer.run(own, *schemas.for_rule(op, given))
         for rule in filter(None, (own, RULES.get(op) or RULES_BY_NAME.get(op.name()))):

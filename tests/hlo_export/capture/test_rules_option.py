@@ -116,3 +116,32 @@ def test_a_decomposition_may_loop_for_an_exported_program():
     case, x = Case(cube, f32(3)), torch.randn(3)
     program = export_to_stablehlo(torch.export.export(case.module, (x,)), rules={cube: cube_by_loop})
     torch.testing.assert_close(program(x), cube(x))
+
+
+# Each doubles its operand, and fails if it is taken for the other kind.
+SIGNATURES = {
+    "a keyword by position": (torch.ops.aten.gelu.default, lambda t, approximate="none": t.mul(2)),
+    "a rule with that keyword": (
+        torch.ops.aten.gelu.default,
+        lambda g, t, approximate="none": g.maximum(t, t) * 2,
+    ),
+    "any keywords": (torch.ops.aten.gelu.default, lambda t, **options: t.mul(2)),
+    "a default of its own": (torch.ops.aten.relu.default, lambda t, factor=2: t.mul(factor)),
+    "an operand named b": (torch.ops.aten.relu.default, lambda b: b.mul(2)),
+    "a default after the op's": (torch.ops.aten.leaky_relu.default, lambda x, slope, factor=2: x.mul(factor)),
+    "a rule with a default": (
+        torch.ops.aten.leaky_relu.default,
+        lambda g, t, slope=0.01: g.maximum(t, t) * 2,
+    ),
+    "only a rest": (torch.ops.aten.leaky_relu.default, lambda *args: args[0].mul(2)),
+    "a builder and a rest": (
+        torch.ops.aten.leaky_relu.default,
+        lambda b, *args: b.maximum(args[0], args[0]) * 2,
+    ),
+}
+
+
+@pytest.mark.parametrize(("op", "function"), SIGNATURES.values(), ids=list(SIGNATURES))
+def test_a_rule_is_told_from_a_decomposition_by_its_signature(op, function):
+    program = Case(lambda x: op(x), f32(BATCH)).export(rules={op: function})
+    assert program(torch.tensor([1.0, -3.0])).tolist() == [2, -6]
