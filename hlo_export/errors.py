@@ -38,3 +38,8 @@ class VerificationError(ExportError):
 
 class SizeLimitWarning(UserWarning):
     """An export or a conversion serves less than was declared. Calls at the other sizes are refused."""
+
+
+# The layers below raise some of these, and so define them. Tracebacks and pickles give the public name.
+for _name in __all__:
+    globals()[_name].__module__ = "hlo_export"
