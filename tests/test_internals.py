@@ -3,33 +3,36 @@
 import ast
 import collections
 import functools
+import importlib.util
 import inspect
 import re
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
 from hlo_export.capture import internals
+from hlo_export.interface.internals import pytree_nodes
 from hlo_export.runtime.xla import jaxlib
 from hlo_export.runtime.xla.devices import CPU
 from lowering.aten import internals as torch_internals
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["shape_inference", "lowering", "hlo_export"]
+FRAMEWORKS = ("torch", "torch_xla", "jax", "jaxlib")
 aten = torch.ops.aten
 
 
 @functools.cache
 def nodes():
     files = [file.relative_to(ROOT) for layer in LAYERS for file in (ROOT / layer).rglob("*.py")]
-    return [
-        (file, node)
-        for file in files
-        for node in ast.walk(ast.parse((ROOT / file).read_text()))
-        if isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.Attribute)
-    ]
+    return [(file, node) for file in files for node in ast.walk(ast.parse((ROOT / file).read_bytes()))]
+
+
+def may_use_private_names(file):
+    return file.stem in ("internals", "jaxlib")
 
 
 def imports():
@@ -64,10 +67,68 @@ def test_each_private_name_is_imported_in_one_place():
     private = [
         (file, ".".join(name))
         for file, name in imports()
-        if name[0] in ("torch", "jax", "jaxlib") and any(part.startswith("_") for part in name)
+        if name[0] in FRAMEWORKS and any(part.startswith("_") for part in name)
     ]
-    assert not [(file, name) for file, name in private if not file.stem.endswith(("internals", "jaxlib"))]
+    assert not [(file, name) for file, name in private if not may_use_private_names(file)]
     assert len(private) == len({name for _, name in private})
+
+
+def private_uses(nodes, modules):
+    """Return each private name that is reached from `modules`, or by a string that starts with one."""
+    found = []
+    for file, node in nodes:
+        if isinstance(node, ast.Attribute):
+            name = ast.unparse(node)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            name = node.value
+        else:
+            continue
+        is_private = (
+            re.fullmatch(r"[\w.]*\._[a-zA-Z][\w.]*", name) and name.partition(".")[0] in modules[file]
+        )
+        if is_private and not name.startswith("torch.ops."):  # an op's name is part of its schema
+            found.append((file, name))
+    return found
+
+
+def framework_names(nodes):
+    """Return, for each file, the names in it that stand for a framework or for something from one."""
+    names = collections.defaultdict(lambda: set(FRAMEWORKS))
+    for file, node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                source = getattr(node, "module", None) or alias.name
+                if source.partition(".")[0] in FRAMEWORKS or source.endswith(".internals"):
+                    names[file].add(alias.asname or alias.name)
+    return names
+
+
+def test_private_attributes_of_torch_and_jaxlib_are_used_only_in_their_files():
+    uses = private_uses(nodes(), framework_names(nodes()))
+    assert not [(file, name) for file, name in uses if not may_use_private_names(file)]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "torch._C.Generator()",
+        "import torch.nn.functional as F; F._pad",
+        "from hlo_export.capture.internals import layers; layers._detect",
+        "sys.modules['torch.utils._pytree']",
+    ],
+)
+def test_the_search_finds_a_private_attribute(code):
+    parsed = [("a.py", node) for node in ast.walk(ast.parse(code))]
+    assert private_uses(parsed, framework_names(parsed))
+
+
+def test_the_names_that_we_keep_as_text_are_still_there():
+    assert callable(getattr(internals.transformer_layers, internals.CAUSAL_MASK_TEST))
+    assert callable(getattr(torch, internals.CHECK_PREFIX))
+    assert vars(torch.nn.Module()).keys() >= set(internals.MODULE_TABLES)
+    assert internals.CONTROL_FLOW_FOLDER in inspect.getfile(torch.while_loop)
+    assert all(map(importlib.util.find_spec, internals.TRACING_PACKAGES))
+    assert tuple in pytree_nodes()
 
 
 def test_ops_still_tell_their_schema_and_decomposition():

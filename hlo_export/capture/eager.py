@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hlo_export.capture.internals import without_torch_function
 from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.watcher import Watcher
@@ -41,7 +42,7 @@ class _Undo(TorchDispatchMode):
         self._watch_new_tensors()
 
     def _watch_new_tensors(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             for x in list(self._snapshot.tensors.values())[self._count :]:
                 if x.layout != torch.strided or x.is_nested or torch.nn.parameter.is_lazy(x):
                     continue

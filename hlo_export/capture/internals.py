@@ -27,8 +27,18 @@ GLOBAL_HOOKS = (
     torch.nn.modules.module._global_forward_pre_hooks,
     torch.nn.modules.module._global_forward_hooks,
 )
+without_torch_function = torch._C.DisableTorchFunction
+torch_assert = torch._assert
+shape_as_tensor = torch._shape_as_tensor
+pad_packed_sequence = torch._pad_packed_sequence
+FAKE_TENSOR_LOG = fake_tensor.log  # it logs each error before raising it
+CAUSAL_MASK_TEST = "_detect_is_causal_mask"  # a function of `transformer_layers`
+CHECK_PREFIX = "_check"  # of `torch._check` and its kin
+CONTROL_FLOW_FOLDER = "_higher_order_ops"
+TRACING_PACKAGES = ("torch.fx", "torch.export", "torch._subclasses", "torch._dynamo", "torch._ops")
+SUBMODULE_TABLE = "_modules"
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and `forward`
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # whose entries read as a module's attributes
+MODULE_TABLES = ("_parameters", "_buffers", SUBMODULE_TABLE)  # whose entries read as a module's attributes
 
 _AUTOGRAD_KEYS = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 _KEY_SETS = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in _AUTOGRAD_KEYS]

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from hlo_export.capture.internals import MODULE_TABLES, inner_tensors
+from hlo_export.capture.internals import MODULE_TABLES, TRACING_PACKAGES, inner_tensors
 from hlo_export.capture.tracing import randomness
 from hlo_export.capture.tracing.frames import is_installed, is_model_file, is_the_users
 from hlo_export.capture.tracing.instrumentation import is_instrumented
@@ -41,14 +41,7 @@ _DICTS = (dict, collections.OrderedDict)
 _SEQUENCES = (list, collections.deque)
 _BUFFERS = (np.ndarray, bytearray, array.array)
 _LIBRARY_GLOBALS = (*_SEQUENCES, dict, set, collections.defaultdict, collections.OrderedDict, torch.Tensor)
-_MACHINERY = (
-    "hlo_export.capture",
-    "torch.fx",
-    "torch.export",
-    "torch._subclasses",
-    "torch._dynamo",
-    "torch._ops",
-)
+_MACHINERY = ("hlo_export.capture", *TRACING_PACKAGES)
 # The rest of the standard library holds the process's state, such as loggers and threads, not the model's.
 _DATA_MODULES = (
     "argparse builtins collections functools itertools operator queue types weakref _collections _thread"

@@ -1,14 +1,14 @@
-"""Running a piece on a torch_xla device, as one node of its lazy graph. torch_xla is imported only here."""
+"""Running a piece on a torch_xla device, as one node of its lazy graph. Only this needs torch_xla."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch_xla
 from torch_xla import backends
 from torch_xla.core import xla_builder
 
+from hlo_export.compile.internals import call_xla_computation
 from hlo_export.runtime.xla import jaxlib
 from lowering.ir import Module
 from lowering.mlir.bytecode import to_native
@@ -34,4 +34,4 @@ class DeviceRunner:
             return []
         operands = [x.to(self._device) for x in inputs or [torch.zeros((), dtype=torch.float32)]]
         computation = self._computation(tuple(dims.items()), backends.get_mat_mul_precision())
-        return torch_xla._XLAC._xla_user_computation("xla::stablehlo", operands, computation)
+        return call_xla_computation(computation, operands)

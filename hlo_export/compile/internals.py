@@ -35,3 +35,10 @@ def trace_xla_pools_as_aten() -> None:
         op, with_indices = (getattr(torch.ops.aten, n).default for n in (name, f"{name}_with_indices"))
         if key not in op.py_kernels:
             op.py_impl(key)(lambda *args, pool=with_indices, **kwargs: pool(*args, **kwargs)[0])
+
+
+def call_xla_computation(computation: Any, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Add `computation` to torch_xla's lazy graph, and return its results."""
+    import torch_xla
+
+    return torch_xla._XLAC._xla_user_computation("xla::stablehlo", operands, computation)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hlo_export.errors import ShapeError
+from hlo_export.interface.internals import pytree_nodes
 from lowering.ir import Tree, dtypes
 from lowering.ir.calling import IGNORED
 
@@ -33,15 +34,10 @@ def _type_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _registered() -> Mapping[type, Any]:
-    """The classes that pytree knows. Without torch there are none, so it is not imported for this."""
-    return getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {})
-
-
 def _is_custom(kind: Any) -> bool:
     """Whether only the functions that it was registered with know how to take it apart and build it."""
     is_known = issubclass(kind, tuple | list | Mapping) or dataclasses.is_dataclass(kind)
-    return kind in _registered() and not is_known
+    return kind in pytree_nodes() and not is_known
 
 
 def _literal(text: Any) -> Any:
@@ -57,9 +53,9 @@ def _open(value: Any) -> tuple[list[Any] | None, Any]:
         return list(value.values()), list(value)
     if isinstance(value, tuple | list):
         return list(value), None
-    if type(value) not in _registered():
+    if type(value) not in pytree_nodes():
         return None, None
-    children, context = _registered()[type(value)].flatten_fn(value)
+    children, context = pytree_nodes()[type(value)].flatten_fn(value)
     return list(children), context
 
 
@@ -167,7 +163,7 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
 
 def _loaded_class(name: str) -> type | None:
     """A container class that this process already has. A file never makes us import code."""
-    for kind in _registered():
+    for kind in pytree_nodes():
         if isinstance(kind, type) and _type_name(kind) == name:
             return kind
     module, _, short = name.rpartition(".")
@@ -193,7 +189,7 @@ def unflatten(tree: Tree, values: Sequence[Any], like: Any = _ABSENT) -> Any:
     if kind is not None and _is_custom(kind):
         context = _open(like)[1] if type(like) is kind else _literal(tree.get("context"))
         if context is not _ABSENT:
-            return _registered()[kind].unflatten_fn(children, context)
+            return pytree_nodes()[kind].unflatten_fn(children, context)
     if keys is None:
         return list(children) if kind is list else tuple(children)
     by_key = dict(zip(keys, children, strict=True))

@@ -16,6 +16,7 @@ import numpy as np
 import sympy
 import torch
 
+from hlo_export.capture.internals import CONTROL_FLOW_FOLDER
 from hlo_export.capture.tracing.frames import model_stack, users_line
 from lowering.aten.refs import leaves_of
 from lowering.ir import Location
@@ -157,7 +158,7 @@ class Comparison:
     def _counts(self, call: Call) -> bool:
         for code in call.stack:
             if id(code) not in self._verdicts:
-                is_control_flow = "_higher_order_ops" in code.co_filename  # whose bodies run once in a trace
+                is_control_flow = CONTROL_FLOW_FOLDER in code.co_filename  # whose bodies run once in a trace
                 self._verdicts[id(code)] = not is_control_flow and name_of_code(code) not in self._skipped
             if not self._verdicts[id(code)]:
                 return False

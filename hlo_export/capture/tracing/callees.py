@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hlo_export.capture.internals import CHECK_PREFIX, SUBMODULE_TABLE, torch_assert
 from hlo_export.capture.snapshot import MEMOISED
 from hlo_export.capture.tracing import deferred, keys, memoised, randomness
 from hlo_export.capture.tracing.call_log import unlogged
@@ -57,8 +58,8 @@ _LEFT_ALONE = (
     next,
     torch.autograd.profiler.record_function,
 )
-_LEFT_ALONE += (torch._assert, torch.cond, torch.tensor, torch.as_tensor, torch.full)  # type: ignore[assignment]
 _LEFT_ALONE += (super, locals, globals, vars, dir, exec, sys._getframe)  # type: ignore[assignment]
+_LEFT_ALONE += (torch_assert, torch.cond, torch.tensor, torch.as_tensor, torch.full)  # type: ignore[assignment]
 _METHODS_LEFT_ALONE = frozenset("append appendleft extend insert clear format join write new_tensor".split())
 
 
@@ -125,7 +126,9 @@ def _takes_deferred(callee: Any) -> bool:
             return True
     if name in _METHODS_LEFT_ALONE and getattr(callee, "__self__", None) is not None:
         return True
-    is_check = isinstance(name, str) and name.startswith("_check") and callee is getattr(torch, name, None)
+    is_check = (
+        isinstance(name, str) and name.startswith(CHECK_PREFIX) and callee is getattr(torch, name, None)
+    )
     return is_check or _is_one_of(callee, _LEFT_ALONE)
 
 
@@ -296,7 +299,7 @@ def _by_attribute_name(tracer: Tracer, callee: Any, owner: Any, name: Any, /, *r
     if issubclass(type(owner), Unknown):
         owner.read()
     if tracer.texts and isinstance(name, str):
-        name = keys.own_key(tracer, {*dir(owner), *getattr(owner, "_modules", ())}, name)
+        name = keys.own_key(tracer, {*dir(owner), *getattr(owner, SUBMODULE_TABLE, ())}, name)
     if (
         issubclass(type(owner), Number | Traced)
         and callee in (getattr, hasattr)

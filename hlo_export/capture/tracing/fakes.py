@@ -1,21 +1,19 @@
 """PyTorch's own word on an op at fixed sizes: whether its arguments are valid, and its results' types."""
 
 import contextlib
-import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 
-from hlo_export.capture.internals import NO_FAKE_RESULT, FakeTensorMode
+from hlo_export.capture.internals import FAKE_TENSOR_LOG, NO_FAKE_RESULT, FakeTensorMode
 from lowering.aten import schemas
 from lowering.aten.internals import OpOverload, outside_modes
 from lowering.aten.refs import leaves_of, map_leaves
 from lowering.ir import RuntimeScalar, Tensor
 from shape_inference import evaluate
 
-_LOG = logging.getLogger("torch._subclasses.fake_tensor")  # it logs each error before raising it
 _UNROLLED = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})  # over the example's length, which is slow
 
 
@@ -34,12 +32,12 @@ class Fakes:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        was_disabled, _LOG.disabled = _LOG.disabled, True
+        was_disabled, FAKE_TENSOR_LOG.disabled = FAKE_TENSOR_LOG.disabled, True
         try:
             with outside_modes(), self._mode:
                 yield
         finally:
-            _LOG.disabled = was_disabled
+            FAKE_TENSOR_LOG.disabled = was_disabled
 
     def empty(
         self, dtype: torch.dtype, shape: Sequence[int], order: Sequence[int] | None = None

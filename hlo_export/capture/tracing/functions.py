@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
+from hlo_export.capture.internals import pad_packed_sequence, shape_as_tensor
 from hlo_export.capture.tracing.indexing import get_item, set_item
 from hlo_export.capture.tracing.literals import is_symbolic, tensor_from
 from hlo_export.capture.tracing.numbers import as_float
@@ -64,7 +65,7 @@ _TAKE_SIZES: dict[Any, OpOverload] = {
     torch.affine_grid_generator: aten.affine_grid_generator.default,
     torch.fft.fftfreq: aten.fft_fftfreq.default,
     torch.fft.rfftfreq: aten.fft_rfftfreq.default,
-    torch._pad_packed_sequence: aten._pad_packed_sequence.default,
+    pad_packed_sequence: aten._pad_packed_sequence.default,
 }
 SUBSTITUTES.update({function: _straight_to(op) for function, op in _TAKE_SIZES.items()})
 
@@ -145,7 +146,7 @@ def _new_tensor(tracer: Tracer, like: torch.Tensor, data: Any, dtype: Any = None
     return tensor_from(tracer, data, dtype or like.dtype, options.get("device", like.device))
 
 
-@_substitutes(torch._shape_as_tensor)
+@_substitutes(shape_as_tensor)
 def _shape_as_tensor(tracer: Tracer, x: torch.Tensor) -> Any:
     sizes = tensor_from(tracer, tuple(x.shape), torch.int64)
     return torch.tensor(x.shape, dtype=torch.int64) if sizes is NotImplemented else sizes

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hlo_export.capture.internals import transformer_layers
+from hlo_export.capture.internals import CAUSAL_MASK_TEST, transformer_layers
 from hlo_export.capture.patches import Patches
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
@@ -13,7 +13,8 @@ from hlo_export.capture.tracing.tensors import Traced
 
 def patch(patches: Patches) -> None:
     """Calls on other tensors than traced ones, as from other threads, are left alone."""
-    encode, detect = nn.TransformerEncoder.forward, transformer_layers._detect_is_causal_mask
+    encode = nn.TransformerEncoder.forward
+    detect = getattr(transformer_layers, CAUSAL_MASK_TEST)
 
     @unlogged
     def forward(
@@ -32,7 +33,7 @@ def patch(patches: Patches) -> None:
         return is_causal is True if isinstance(mask, Traced) else detect(mask, is_causal, size)
 
     patches.set(nn.TransformerEncoder, "forward", forward)
-    patches.set(transformer_layers, "_detect_is_causal_mask", is_causal_mask)
+    patches.set(transformer_layers, CAUSAL_MASK_TEST, is_causal_mask)
 
 
 def _drops_padding(encoder: Any, src: Any, padding: Any) -> bool:
