@@ -231,7 +231,7 @@ class LaterCalls:
         """Trace the model with an unknown value in each changed place."""
 
         def hide(tracer: Tracer) -> None:
-            tracer.has_deferred = True
+            tracer.has_deferred = tracer.has_symbolic_keys = True
             RemovableHandle.next_id += _MOST_HOOKS  # a later call's hooks do not replace an earlier one's
             for route in sorted(changes, key=len):
                 unknown = (

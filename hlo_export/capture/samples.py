@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 
@@ -20,7 +21,8 @@ def resized(example: torch.Tensor, shape: Sequence[int], generator: torch.Genera
     if not example.numel():
         return example.new_zeros(tuple(shape))
     for axis, size in enumerate(shape):
-        example = example.index_select(axis, torch.arange(size) % example.shape[axis])
+        places = np.arange(size) % example.shape[axis]
+        example = torch.from_numpy(example.numpy().take(places, axis))  # torch cannot select from uint16
         if not size:
             return example.new_zeros(tuple(shape))
     return example.clone()

@@ -124,25 +124,30 @@ def _attributes(holder: Any) -> dict[str, Any]:
         return {}
 
 
+def _is_a(value: Any, kinds: Any) -> bool:
+    """`isinstance` also reads `__class__`, which runs the `__getattribute__` of a config, and is slow."""
+    return issubclass(type(value), kinds)
+
+
 def entries(holder: Any) -> Mapping[Any, Any]:
     """Return what can be assigned in `holder`."""
-    if isinstance(holder, dict):
+    if _is_a(holder, dict):
         return holder
-    if isinstance(holder, torch.nn.Module):
+    if _is_a(holder, torch.nn.Module):
         return _attributes(holder)
-    if isinstance(holder, (tuple, *_SEQUENCES)):
+    if _is_a(holder, (tuple, *_SEQUENCES)):
         return dict(enumerate(holder))
-    if isinstance(holder, set):
+    if _is_a(holder, set):
         return {id(item): item for item in holder}
-    if isinstance(holder, _Globals):
+    if _is_a(holder, _Globals):
         return holder.entries()
-    if isinstance(holder, types.CellType):
+    if _is_a(holder, types.CellType):
         with contextlib.suppress(ValueError):
             return {"": holder.cell_contents}
-    if isinstance(holder, type):
+    if _is_a(holder, type):
         own = vars(holder).items() if _is_the_users_class(holder) else ()
         return {name: value for name, value in own if not name.startswith(("__", "_abc_"))}
-    if isinstance(holder, torch.Tensor) or _is_off_limits(type(holder)):
+    if _is_a(holder, torch.Tensor) or _is_off_limits(type(holder)):
         return {}
     found = _attributes(holder)
     for name, member in _slots(type(holder)).items():
@@ -153,24 +158,24 @@ def entries(holder: Any) -> Mapping[Any, Any]:
 
 def children(holder: Any) -> Mapping[Any, Any]:
     """Return its entries, and all else that it refers to."""
-    if isinstance(holder, _Globals):
+    if _is_a(holder, _Globals):
         return holder.children()
-    if isinstance(holder, torch.Tensor):
+    if _is_a(holder, torch.Tensor):
         return inner_tensors(holder)
-    if isinstance(holder, types.MethodType):
+    if _is_a(holder, types.MethodType):
         return {"": holder.__self__, "__func__": holder.__func__}
-    if isinstance(holder, types.FunctionType):
+    if _is_a(holder, types.FunctionType):
         return _function_children(holder)
-    if isinstance(holder, type):
+    if _is_a(holder, type):
         return {**entries(holder), "__bases__": holder.__bases__} if _is_the_users_class(holder) else {}
     if type(holder) in (dict, collections.OrderedDict, list, tuple, set) or _is_off_limits(type(holder)):
         return entries(holder)
     found = dict(entries(holder))
-    if isinstance(holder, (dict, *_SEQUENCES)):
+    if _is_a(holder, (dict, *_SEQUENCES)):
         found["__dict__"] = _attributes(holder)
-    elif isinstance(holder, torch.nn.Module):
+    elif _is_a(holder, torch.nn.Module):
         found.setdefault("forward", getattr(type(holder), "forward", None))
-    elif not isinstance(holder, (tuple, set, types.CellType, MEMOISED, *randomness.GENERATORS)):
+    elif not _is_a(holder, (tuple, set, types.CellType, MEMOISED, *randomness.GENERATORS)):
         known = {id(each) for each in (*found.values(), _attributes(holder), type(holder))}
         found |= enumerate(each for each in gc.get_referents(holder) if id(each) not in known)
     return {**found, "__class__": type(holder)}
@@ -264,7 +269,7 @@ class _Root:
 class Snapshot:
     """Which object is where. It does not cover the tensors' values."""
 
-    def __init__(self, model: Any, within: "Snapshot | None" = None) -> None:
+    def __init__(self, model: Any, within: "Snapshot | None" = None, with_libraries: bool = True) -> None:
         """It also covers the globals of the one that it is `within`. An outermost one must be closed."""
         self._is_outermost = within is None
         self._hidden: list[tuple[Route, Any]] = []  # the iterators, which a call must not advance
@@ -281,7 +286,8 @@ class Snapshot:
         self._next_hook = RemovableHandle.next_id  # so that each trace gives a new hook the same key
         self._walk((), model)
         for root in within._roots if within else ():
-            self._add_root(root)
+            if with_libraries or not root.value.is_library:
+                self._add_root(root)
 
     @property
     def generators(self) -> list[Any]:
@@ -304,7 +310,7 @@ class Snapshot:
         pending: list[tuple[Route, Any]] = [(start, first)]
         while pending or later:
             route, value = pending.pop() if pending else later.popleft()
-            if isinstance(value, torch.Tensor):
+            if _is_a(value, torch.Tensor):
                 self._add_tensor(route, value)
             elif id(value) in self._routes:
                 self._routes[id(value)].append(route)
@@ -315,8 +321,8 @@ class Snapshot:
                 continue
             is_table = bool(route) and route[-1] in MODULE_TABLES
             for key, child in reversed(children(value).items()):  # type: ignore[call-overload]
-                if not isinstance(child, _ATOMS):
-                    is_first = is_table or key in MODULE_TABLES or isinstance(value, torch.Tensor)
+                if not _is_a(child, _ATOMS):
+                    is_first = is_table or key in MODULE_TABLES or _is_a(value, torch.Tensor)
                     (pending if is_first else later).append(((*route, key), child))
         while self._is_outermost and self.iterators:
             self._hide(self.iterators.pop())
@@ -341,13 +347,13 @@ class Snapshot:
         self._saved[id(value)] = value, dict(entries(value))
         if type(value) in _DICTS:
             return
-        if isinstance(value, _BUFFERS):
-            if not isinstance(value, np.ndarray) or (value.flags.writeable and not value.dtype.hasobject):
-                self._buffers.append((value, value[:] if not isinstance(value, np.ndarray) else value.copy()))
-        elif isinstance(value, randomness.GENERATORS):
+        if _is_a(value, _BUFFERS):
+            if not _is_a(value, np.ndarray) or (value.flags.writeable and not value.dtype.hasobject):
+                self._buffers.append((value, value[:] if not _is_a(value, np.ndarray) else value.copy()))
+        elif _is_a(value, randomness.GENERATORS):
             if (state := randomness.state_of(value)) is not None:
                 self._states.append((value, state))
-        elif isinstance(value, MEMOISED) and not value.cache_info().currsize:
+        elif _is_a(value, MEMOISED) and not value.cache_info().currsize:
             self._memoised.append(value)
         elif _is_builtin_iterator(value):
             self.iterators.append(value)

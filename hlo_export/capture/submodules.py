@@ -86,7 +86,7 @@ class _Call:
         self._module = id(module)
         self._run = run
         reach = run.args, run.keywords, GLOBAL_HOOKS, list(contextvars.copy_context().values())
-        self._snapshot = Snapshot(reach, within=tracer.session.snapshot)
+        self._snapshot = Snapshot(reach, within=tracer.session.snapshot, with_libraries=False)
         self._checkpoint = tracer.checkpoint()
         self._caller = dataclasses.replace(self._b.progress)
         self._first_constraint = len(self._b.progress.constraints)

@@ -36,8 +36,9 @@ def is_symbolic(tracer: Tracer, key: Any) -> bool:
 
 def unknown_entry(tracer: Tracer, container: Iterable[Any]) -> Unknown | None:
     """Return what any lookup gives, if earlier calls may have left other keys in `container`."""
-    rest = next((key for key in container if isinstance(key, Unknown)), None) if tracer.has_deferred else None
-    return None if rest is None else rest.entry()
+    if not tracer.has_symbolic_keys:
+        return None
+    return next((key.entry() for key in container if isinstance(key, Unknown)), None)
 
 
 def equality(tracer: Tracer, left: Any, right: Any) -> Any:
@@ -94,7 +95,7 @@ def _candidates(tracer: Tracer, keys: Iterable[Any], key: Any) -> list[Any]:
 
 def own_key(tracer: Tracer, keys: Iterable[Any], key: Any) -> Any:
     """Return the one of `keys` that equals `key` on this path, or else `key` in a form that can be hashed."""
-    if not (tracer.has_deferred or is_symbolic(tracer, key)):
+    if not (tracer.has_symbolic_keys or is_symbolic(tracer, key)):
         return key
     for each in _candidates(tracer, keys, key):
         if equality(tracer, each, key):
@@ -121,7 +122,7 @@ def distinct(tracer: Tracer, keys: Iterable[Any], known: Iterable[Any] = ()) -> 
     seen = list(known)
     if not any(is_symbolic(tracer, key) for key in (*keys, *seen)):
         return keys
-    tracer.has_deferred = True
+    tracer.has_deferred = tracer.has_symbolic_keys = True
     result = []
     for key in keys:
         result.append(own_key(tracer, seen, key))
@@ -150,7 +151,7 @@ def aligned(tracer: Tracer, container: Any, other: Any) -> Any:
 def _hashable(tracer: Tracer, key: Any) -> Any:
     if not is_symbolic(tracer, key):
         return key
-    tracer.has_deferred = True
+    tracer.has_deferred = tracer.has_symbolic_keys = True
     if parts_of_key(key) is not None:
         return with_parts(key, lambda part: _hashable(tracer, part))
     if isinstance(key, Bool):

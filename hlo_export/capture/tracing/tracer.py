@@ -103,6 +103,7 @@ class Tracer:
         self.texts = Texts(on_token=lambda: setattr(self, "has_deferred", True))
         self.memory = Memory()
         self.has_deferred = False  # see `deferred.py`
+        self.has_symbolic_keys = False  # in any container, without which a plain key needs no search
         self.signal: Signal | None = None  # the one that is on its way out
         self.oldest_write = 0  # when the oldest memory was made that was written since this was last set
         self.tick = itertools.count(1).__next__
