@@ -336,9 +336,8 @@ class Tracer:
             if "as_strided" in op.name():
                 require_dense(self.history.starts_dense_storage(given["self"].content.step))
             results = self._call(op, given, arguments)
-            if expected is not None and (
-                fault := disagreement(op, read_all(results), expected, b.sizes.examples)
-            ):
+            is_comparable = expected is not None and b.has_example  # which the rule may have left
+            if is_comparable and (fault := disagreement(op, read_all(results), expected, b.sizes.examples)):
                 raise Unsupported(fault)
         except InvalidArguments:
             raise

@@ -148,3 +148,11 @@ def test_a_side_that_cannot_be_converted_is_a_limit():
     case = Case(lambda x: x if len(x) % 4 != 1 else torch.from_numpy(x.numpy()), f32(Dim("n", min=2, max=7)))
     with pytest.warns(SizeLimitWarning, match=r"(?s)not n=5.*test_branches\.py.*NumPy"):
         check(case, places=[{"n": 4}, {"n": 6}])
+
+
+def test_a_split_after_a_test_on_values_serves_each_count_of_parts():
+    def function(x):
+        x = x + 1 if (x > 0).any() else x
+        return torch.cat([part.softmax(0) for part in x.split(3)])
+
+    check_every_size(Case(function, f32(Dim("n", min=1, max=7))), "tflite")
