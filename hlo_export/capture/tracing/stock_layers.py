@@ -1,5 +1,6 @@
 """Making PyTorch's own layers do under a trace what they do in eager."""
 
+import threading
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from hlo_export.capture.tracing.tensors import Traced
 
 
 def patch(patches: Patches) -> None:
-    """Calls on other tensors than traced ones, as from other threads, are left alone."""
+    """Calls from other threads are left alone."""
     encode = nn.TransformerEncoder.forward
     detect = getattr(transformer_layers, CAUSAL_MASK_TEST)
+    thread = threading.current_thread()  # whose eager runs must pass the same hint as its traces
 
     @unlogged
     def forward(
@@ -30,7 +32,9 @@ def patch(patches: Patches) -> None:
     @unlogged
     def is_causal_mask(mask: Any, is_causal: Any = None, size: Any = None) -> bool:
         """The hint only lets a kernel skip a mask that it is equal to, so the mask does without a branch."""
-        return is_causal is True if isinstance(mask, Traced) else detect(mask, is_causal, size)
+        if threading.current_thread() is not thread:
+            return detect(mask, is_causal, size)
+        return is_causal is True
 
     patches.set(nn.TransformerEncoder, "forward", forward)
     patches.set(transformer_layers, CAUSAL_MASK_TEST, is_causal_mask)
