@@ -11,7 +11,7 @@ import numpy as np
 import sympy
 import torch
 
-from hlo_export.capture.snapshot import Route
+from hlo_export.capture.places import Route
 from hlo_export.capture.tracing.guards import Constraint
 from hlo_export.interface import nesting
 from hlo_export.interface.signature import SEED

@@ -22,17 +22,9 @@ from hlo_export.capture.calls import Caller
 from hlo_export.capture.eager import undone
 from hlo_export.capture.exploration import FEW_PATHS, leaves_up_to
 from hlo_export.capture.leaves import Leaf
+from hlo_export.capture.places import PLAIN, Route, entries, leads_through, refill
 from hlo_export.capture.runs import Runs, conditions_on_dims
-from hlo_export.capture.snapshot import (
-    PLAIN,
-    Contents,
-    Route,
-    Snapshot,
-    entries,
-    leads_through,
-    reachable,
-    refill,
-)
+from hlo_export.capture.snapshot import Contents, Snapshot, reachable
 from hlo_export.capture.state import StatePlan
 from hlo_export.capture.stored import StoredTensors
 from hlo_export.capture.tracing import randomness

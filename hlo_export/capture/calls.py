@@ -8,7 +8,8 @@ import torch
 from hlo_export.capture.assembly import Change, Outcome, input_values
 from hlo_export.capture.declarations import Declaration
 from hlo_export.capture.dependence import depends_on_values
-from hlo_export.capture.snapshot import PLAIN, Contents, reachable
+from hlo_export.capture.places import PLAIN
+from hlo_export.capture.snapshot import Contents, reachable
 from hlo_export.capture.state import CallState, StatePlan
 from hlo_export.capture.submodules import call_joined
 from hlo_export.capture.tracing import deferred, loans

@@ -20,17 +20,9 @@ from hlo_export.capture.caches import Changes
 from hlo_export.capture.calls import Caller
 from hlo_export.capture.exploration import explore, traced
 from hlo_export.capture.leaves import Leaf
+from hlo_export.capture.places import ABSENT, Route, entries, leads_through, name_of, refill
 from hlo_export.capture.runs import Runs
-from hlo_export.capture.snapshot import (
-    ABSENT,
-    Contents,
-    Route,
-    Snapshot,
-    entries,
-    leads_through,
-    name_of,
-    refill,
-)
+from hlo_export.capture.snapshot import Contents, Snapshot
 from hlo_export.capture.tracing.frames import is_model_file, model_stack
 from hlo_export.capture.tracing.guards import Exploration
 from hlo_export.capture.tracing.signals import Signal

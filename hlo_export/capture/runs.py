@@ -15,8 +15,8 @@ from hlo_export.capture.declarations import Declaration
 from hlo_export.capture.dry_run import DryRun, NeedsValues
 from hlo_export.capture.eager import before_raw_write, undone
 from hlo_export.capture.leaves import Leaf
+from hlo_export.capture.places import Route
 from hlo_export.capture.samples import resized
-from hlo_export.capture.snapshot import Route
 from hlo_export.capture.tracing import randomness
 from hlo_export.capture.tracing.call_log import Call, Point, Recorder
 from hlo_export.capture.tracing.guards import Exploration, Guard

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from hlo_export.capture.dependence import depends_on_values
-from hlo_export.capture.snapshot import Contents, Route, Snapshot, leads_through
+from hlo_export.capture.places import Route, leads_through
+from hlo_export.capture.snapshot import Contents, Snapshot
 from hlo_export.capture.stored import StoredTensors
 from hlo_export.capture.tracing import memoised
 from hlo_export.capture.tracing.frames import is_the_users, users_line

@@ -17,7 +17,8 @@ from hlo_export.capture.internals import GLOBAL_HOOKS, MODULE_CALL, run_hooks_of
 from hlo_export.capture.joining import Joined, join
 from hlo_export.capture.leaves import Leaf, all_leaves
 from hlo_export.capture.patches import Patches
-from hlo_export.capture.snapshot import Route, Snapshot
+from hlo_export.capture.places import Route
+from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing.call_log import Choice
 from hlo_export.capture.tracing.guards import MOST_PATHS, Guard
 from hlo_export.capture.tracing.history import Step

@@ -18,7 +18,8 @@ import numpy as np
 import sympy
 import torch
 
-from hlo_export.capture.snapshot import ABSENT, PLAIN, Route, Snapshot, entries, name_of, refill
+from hlo_export.capture.places import ABSENT, PLAIN, Route, entries, name_of, refill
+from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing import keys, reals
 from hlo_export.capture.tracing.numbers import Float, kind_of
 from hlo_export.capture.tracing.signals import NewState, Signal

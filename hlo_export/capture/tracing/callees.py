@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from hlo_export.capture.internals import CHECK_PREFIX, SUBMODULE_TABLE, torch_assert
-from hlo_export.capture.snapshot import MEMOISED
+from hlo_export.capture.places import MEMOISED
 from hlo_export.capture.tracing import deferred, keys, memoised, randomness
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.frames import is_model_file, is_our_file

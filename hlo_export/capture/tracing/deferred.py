@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hlo_export.capture.snapshot import parts_of_key
+from hlo_export.capture.places import parts_of_key
 from hlo_export.capture.tracing import keys
 from hlo_export.capture.tracing.numbers import Number, plain
 from hlo_export.capture.tracing.unknown import Unknown

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hlo_export.capture.snapshot import PLAIN, parts_of_key
+from hlo_export.capture.places import PLAIN, parts_of_key
 from hlo_export.capture.tracing.numbers import Bool, Number, combine, is_number, plain
 from hlo_export.capture.tracing.unknown import Unknown
 from shape_inference import any_of
