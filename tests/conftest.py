@@ -5,6 +5,7 @@ os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HLO_EXPORT_CACHE"] = "off"
+os.environ.setdefault("HLO_EXPORT_CHECK_PASSES", "1")
 
 import pytest
 import torch

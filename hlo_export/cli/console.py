@@ -3,13 +3,13 @@
 import contextlib
 import os
 import sys
-import threading
-import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import click
+
+import lowering.progress
 
 _QUIET = {
     "JAX_PLATFORMS": "cpu",
@@ -49,23 +49,6 @@ def running(traceback: bool) -> Iterator[None]:
             raise click.ClickException(str(error) if isinstance(error, ExportError) else unexpected) from None
 
 
-@contextlib.contextmanager
-def progress(doing: str) -> Iterator[None]:
-    """On a terminal, show what is being done and for how long."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    start, done = time.monotonic(), threading.Event()
-
-    def tick() -> None:
-        while not done.is_set():
-            click.echo(f"{_CLEAR_LINE}{doing}... {time.monotonic() - start:.0f} s", err=True, nl=False)
-            done.wait(0.5)
-
-    (ticker := threading.Thread(target=tick, daemon=True)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        ticker.join()
-        click.echo(_CLEAR_LINE, err=True, nl=False)
+def progress(doing: str) -> contextlib.AbstractContextManager[None]:
+    """Show what is being done from its start, where the library waits to see if it takes long."""
+    return lowering.progress.progress(doing, at_once=True)

@@ -17,6 +17,7 @@ from lowering.aten.registry import RULES, RULES_BY_NAME, Rule, aten, overloads
 from lowering.aten.resizing import RESIZES, resized
 from lowering.aten.stand_ins import Decomposer
 from lowering.ir import Tensor, Unsupported
+from lowering.ir.verifier import refuse_ill_typed
 from shape_inference import all_of, eq
 
 Arguments = Mapping[str, Any]  # by schema name, with a `Ref` for each tensor
@@ -108,7 +109,11 @@ class Dispatcher:
             with without_dynamo():
                 return self._decomposer.run(own, *schemas.for_rule(op, given))
         for rule in filter(None, (own, RULES.get(op) or RULES_BY_NAME.get(op.name()))):
-            if (result := self._apply(rule, op, given)) is not NotImplemented:
+            first_new = len(self.b.graph.ops)
+            result = self._apply(rule, op, given)
+            if rule is own:
+                refuse_ill_typed(self.b.graph.ops[first_new:])
+            if result is not NotImplemented:
                 return result
         if op in RESIZES:
             return resized(self.b, given)

@@ -43,7 +43,7 @@ class Tensor:
 
     @property
     def dtype(self) -> Any:
-        """The element type as torch's, for rules."""
+        """Return the element type as a torch dtype, which is what rules work with."""
         return dtypes.torch_dtype(self.element)
 
     @property
@@ -78,10 +78,11 @@ class Tensor:
         return self.builder.elementwise("not", self)
 
     __array_ufunc__ = None  # numpy scalars on the left defer to the operators below
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)  # integers round to zero
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    # Integers round to zero.
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("LT", "LE", "GT", "GE"))
 
@@ -97,7 +98,7 @@ class Op:
 
     @property
     def kind(self) -> str:
-        """Its name, or that of the composite that it is."""
+        """Return the op's name, or for a composite, the name of what it computes."""
         return self.attributes["name"] if self.name == "composite" else self.name
 
     @property
@@ -106,16 +107,16 @@ class Op:
 
     @property
     def sizes(self) -> list[Shape]:
-        """Those in its attributes."""
+        """Return the sizes in its attributes, as one tuple for each attribute."""
         return self.definition.sizes_in(self.attributes)
 
     @property
     def may_trap(self) -> bool:
-        """Some consumers fail on an integer division by zero."""
+        """Return whether it divides integers, since some consumers fail on a division by zero."""
         return self.name in ("divide", "remainder") and dtypes.is_integer(self.results[0].element)
 
     def has(self, traits: Trait) -> bool:
-        """Whether it has any of them."""
+        """Return whether the op has any of these traits."""
         return bool(self.definition.traits & traits)
 
     def __repr__(self) -> str:
@@ -134,20 +135,20 @@ class Graph:
         return format_graph(self)
 
     def walk(self) -> Iterator[Op]:
-        """Every op, those in regions included."""
+        """Yield every op, those in regions included."""
         for op in self.ops:
             yield op
             for region in op.regions:
                 yield from region.walk()
 
     def captured(self) -> list[Tensor]:
-        """The outer values that this graph uses, in order of first use."""
+        """Return the outer values that this graph uses, in order of first use."""
         own = {*self.parameters, *(result for op in self.ops for result in op.results)}
         used = [value for op in self.ops for value in inputs_of(op)] + self.results
         return [value for value in dict.fromkeys(used) if value not in own]
 
     def users(self) -> dict[Tensor, list[Op]]:
-        """The ops that read each value, within their regions too."""
+        """Return the ops that read each value, within their regions too."""
         users = collections.defaultdict(list)
         for op in self.ops:
             for value in dict.fromkeys(inputs_of(op)):
@@ -156,7 +157,8 @@ class Graph:
 
     def prune(self) -> None:
         """Drop the ops that neither a result nor a check needs."""
-        live, kept = set(self.results), []
+        live = set(self.results)
+        kept = []
         for op in reversed(self.ops):
             if not op.results or not live.isdisjoint(op.results):
                 kept.append(op)
@@ -165,7 +167,7 @@ class Graph:
 
 
 def inputs_of(op: Op) -> list[Tensor]:
-    """The operands of `op` and the values that its regions capture."""
+    """Return the operands of `op` and the values that its regions capture."""
     regions = () if op.name == "composite" else op.regions
     return [*op.operands, *(value for region in regions for value in region.captured())]
 

@@ -10,6 +10,7 @@ import numpy as np
 from lowering.ir.calling import Calling
 from lowering.ir.graph import Graph, Tensor
 from lowering.ir.printing import format_module
+from lowering.ir.verifier import verify_module
 from shape_inference import SizeEnv
 
 T = TypeVar("T")
@@ -50,7 +51,8 @@ class Ports:
 
     def results(self, flat: Iterable[T]) -> Results[T]:
         rest = iter(flat)
-        outputs, state = [next(rest) for _ in self.outputs], {name: next(rest) for name in self.state}
+        outputs = [next(rest) for _ in self.outputs]
+        state = {name: next(rest) for name in self.state}
         return Results(outputs, state, {place: next(rest) for place in self.mutated}, list(rest))
 
 
@@ -66,6 +68,9 @@ class Module:
 
     def __str__(self) -> str:
         return format_module(self)
+
+    def verify(self) -> None:
+        verify_module(self)
 
     @classmethod
     def bare(cls, main: Graph, sizes: SizeEnv) -> "Module":
@@ -90,12 +95,12 @@ class Module:
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
-        """The named constants."""
+        """Return the constants that have names, by those."""
         constants = (op.attributes for op in self.main.walk() if op.name == "constant")
         return {constant["name"]: constant["value"] for constant in constants if constant["name"]}
 
     def returning(self, results: Sequence[Tensor], calling: Calling) -> "Module":
-        """The part of it that these results need."""
+        """Return the part of the module that computes these results."""
         main = Graph(self.main.parameters, self.main.ops, list(results))
         main.prune()
         return dataclasses.replace(self, main=main, calling=calling)

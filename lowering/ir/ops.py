@@ -55,7 +55,7 @@ class OpDef:
         return result
 
     def conditions(self, shapes: Sequence[Shape], attributes: Attributes) -> Iterator[Condition]:
-        """What makes its sizes well formed. Consumers check that even in a branch that does not run."""
+        """Yield what makes its sizes well formed. Consumers check that even in a branch that does not run."""
         assert self.shape is not None
         attributes = self.map_sizes(attributes, canonical)
         if Trait.ELEMENTWISE in self.traits:
@@ -79,7 +79,7 @@ def define(
 
 
 def checked(name: str, operands: int, attributes: Attributes) -> OpDef:
-    """The definition of an op that is about to be built."""
+    """Return the definition of an op, or raise if it is given other operands or attributes than it takes."""
     if (op := OPS.get(name)) is None:
         raise Unsupported(f"there is no op {name!r}", "correct the rule")
     if op.operands not in (None, operands):
@@ -110,7 +110,7 @@ def _with(shape: Shape, axis: int, size: Size) -> Shape:
 
 
 def spread(size: Size, gap: int) -> Size:
-    """The length of an axis with `gap` elements between each two of its own."""
+    """Return the length of an axis with `gap` elements between each two of its own."""
     return size + gap * maximum(size - 1, 0) if gap else size
 
 

@@ -13,6 +13,7 @@ from lowering.ir import Location
 from lowering.ir.paths import portable_path
 from lowering.tflite.ir.grids import Grid, Scales
 from lowering.tflite.ir.printing import format_subgraph
+from lowering.tflite.ir.verifier import verify_subgraph
 from shape_inference import Shape, symbol
 
 RESOURCE = np.dtype(object)  # the handle of a variable
@@ -25,7 +26,7 @@ Span = tuple[float, float]
 
 
 def short_place(location: Location) -> str:
-    """For text that goes into the file, which is shipped and should not hold the user's folders."""
+    """Return `file:line` without the user's folders, for text that is shipped in the file."""
     return str(replace(location, file=portable_path(location.file).rpartition("/")[2]))
 
 
@@ -64,7 +65,7 @@ class Value:
 
     @property
     def number(self) -> Any:
-        """The element of a constant that has only one; otherwise None."""
+        """Return the element of a constant that has only one, and otherwise None."""
         return self.data.item() if self.data is not None and self.data.size == 1 else None
 
     def made_by(self, *codes: str) -> Node | None:
@@ -94,8 +95,11 @@ class Subgraph:
     def __str__(self) -> str:
         return format_subgraph(self)
 
+    def verify(self) -> None:
+        verify_subgraph(self)
+
     def walk(self) -> Iterator[Subgraph]:
-        """This subgraph, then those of its control flow."""
+        """Yield this subgraph, and then those of its control flow."""
         yield self
         for node in self.nodes:
             for subgraph in node.subgraphs.values():
@@ -103,7 +107,8 @@ class Subgraph:
 
     def prune(self) -> None:
         """Drop the nodes that no output, check or variable needs."""
-        live, kept = set(self.outputs), []
+        live = set(self.outputs)
+        kept = []
         for node in reversed(self.nodes):
             if node.is_check or not node.outputs or not live.isdisjoint(node.outputs):
                 kept.append(node)
@@ -111,7 +116,7 @@ class Subgraph:
         self.nodes = kept[::-1]
 
     def captured(self) -> list[Value]:
-        """The values that it reads from an outer subgraph. Constants belong to none."""
+        """Return the values that it reads from an outer subgraph. Constants belong to none."""
         own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
         read = [value for node in self.nodes for value in node.inputs] + self.outputs
         return [value for value in dict.fromkeys(read) if value not in own and not value.constant]
