@@ -29,6 +29,7 @@ def _rewrites(code: str) -> Callable[[Callable[..., Value | None]], object]:
 def respell(main: Subgraph, sizes: SizeEnv, profile: Profile) -> Subgraph:
     """Return `main` in ops that have integer kernels. Raises `LoweringError` if it computes with sizes."""
     e = Emitter(sizes, profile)
+    e.sizes.read_dims(main.inputs)
     values = {x: x for x in main.inputs}
     scores = _score_nodes(main)
     for node in main.nodes:
