@@ -15,7 +15,9 @@ from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.artifacts.tflite.stored import StoredFile
 from hlo_export.conversion import boundary, pipeline, quantization
+from hlo_export.conversion.options import ConversionOptions
 from hlo_export.conversion.pipeline import DEFAULT_SIGNATURE
+from hlo_export.conversion.targets import LITERT_TORCH
 from hlo_export.errors import ExportError, ShapeError
 from hlo_export.interface.signature import Signature
 from hlo_export.runtime.litert.runner import Runner
@@ -166,7 +168,9 @@ class Converter:
         elif not self._signatures or (sample_args, sample_kwargs, dynamic_shapes) != (None, None, None):
             raise ExportError("convert needs a module")
         packages.schema()
-        mode = quantization.mode_of(_mode_in(quant_config) or quantize, samples is not None)
+        mode = quantization.mode_of(
+            _mode_in(quant_config) or quantize, LITERT_TORCH, has_samples=samples is not None
+        )
         if samples is not None and not mode:
             raise ExportError("samples= serves quantisation, but quantize= is not given")
         programs = {name: _export(strict_export is True, *call) for name, call in self._signatures.items()}
@@ -175,8 +179,8 @@ class Converter:
             raise ExportError(
                 "quant_config has a pt2e_quantizer, but the model did not come from convert_pt2e"
             )
-        options = pipeline.Options(mode, samples, narrow=not enable_x64, like_litert_torch=True)
-        model = pipeline.convert(programs, options)
+        options = ConversionOptions(mode=mode, samples=samples, narrow=not enable_x64)
+        model = pipeline.convert(programs, options, LITERT_TORCH)
         return Model(model.file, model)
 
 

@@ -12,6 +12,7 @@ from hlo_export.capture.declarations import declare
 from hlo_export.capture.exported.lowering import capture_program
 from hlo_export.capture.pipeline import capture_model
 from hlo_export.errors import CaptureError
+from lowering.ir.stages import stage
 
 
 def export_to_stablehlo(
@@ -48,11 +49,13 @@ def export_to_stablehlo(
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise CaptureError("an ExportedProgram has its shapes already; leave out dynamic_shapes")
-        module, shared = capture_program(model, rules, trust_small_sizes)
+        with stage("export"):
+            module, shared = capture_program(model, rules, trust_small_sizes)
         example = model.example_inputs if not args and not kwargs else (args or (), kwargs or {})
     elif isinstance(model, torch.nn.Module):
         declared = declare(model, args, kwargs, dynamic_shapes)
-        module, shared = capture_model(model, declared, rules)
+        with stage("export"):
+            module, shared = capture_model(model, declared, rules)
         example = declared.call(declared.leaves)
     else:
         raise CaptureError(

@@ -14,14 +14,13 @@ from hlo_export.artifacts.tflite.description import tensor_names
 from hlo_export.errors import ExportError
 from hlo_export.interface.atomic import atomic_folder
 from hlo_export.interface.formats import FolderFormat
+from hlo_export.runtime.xla.targets import FOR_ANY_DEVICE
 from lowering.ir import Graph, Module, Op, Tensor
 from lowering.ir.names import claim
 from lowering.ir.paths import portable_text
+from lowering.ir.stages import run_passes
 from lowering.library.extras import optional
 from lowering.mlir.bytecode import to_bytecode
-from lowering.passes.groups import fold_groups
-from lowering.passes.inline import inline_composites
-from lowering.passes.narrowing import narrow_to_picks
 from lowering.passes.padding.partial import pad_dims, padded_axes
 
 SERVING = "serving_default"
@@ -95,7 +94,7 @@ def _shape(x: Tensor) -> list[int | None]:
 
 def _compilable(module: Module) -> tuple[Module, Mapping[int, Sequence[int]], list[Op]]:
     """With the true sizes of the outputs that are padded, and the flag of each check, as further results."""
-    module = fold_groups(inline_composites(narrow_to_picks(module)))
+    module = run_passes("saved-model", FOR_ANY_DEVICE, module)
     counted = [dim for dim in module.sizes.dims.values() if dim.value_dependent]
     if unbounded := [dim.name for dim in counted if dim.max is None]:
         raise ExportError(

@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from hlo_export.artifacts.tflite.device import checked_accelerator
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.conversion import quantization
-from hlo_export.conversion.boundary import Names
-from hlo_export.conversion.bucketing import Chosen
-from hlo_export.conversion.integer_io import IntegerIO
 from hlo_export.conversion.late_shapes import LateShapeWarning
-from hlo_export.conversion.pipeline import DEFAULT_SIGNATURE, Options, convert
-from hlo_export.conversion.samples import Samples
+from hlo_export.conversion.options import BucketSizes, ConversionOptions, IntegerIO, Names, Samples
+from hlo_export.conversion.pipeline import DEFAULT_SIGNATURE, convert
+from hlo_export.conversion.targets import target_named
 from hlo_export.errors import ExportError
 from lowering.tflite import packages
-from lowering.tflite.profiles import TARGETS, Profile
 
 __all__ = ["LateShapeWarning", "TFLiteModel", "to_tflite"]
 
@@ -26,14 +23,14 @@ if TYPE_CHECKING:
 
     from hlo_export.artifacts.program import Program
 
-Source: TypeAlias = "Program | bytes | str | os.PathLike[str] | jax.export.Exported"
+Convertible: TypeAlias = "Program | bytes | str | os.PathLike[str] | jax.export.Exported"
 
 
 def to_tflite(
-    source: Source | Mapping[str, Source],
+    source: Convertible | Mapping[str, Convertible],
     *,
     target: str = "cpu",
-    buckets: Chosen = None,
+    buckets: BucketSizes = None,
     accelerator: str = "cpu",
     quantize: str | None = None,
     samples: Samples = None,
@@ -79,42 +76,37 @@ def to_tflite(
     from hlo_export.artifacts.loading import as_program  # it imports JAX, which running a file does not need
 
     packages.schema()
-    profile = _profile(target, buckets)
-    mode = quantization.mode_of(quantize, samples is not None, profile.name)
-    keep_float = [keep_float] if isinstance(keep_float, str) else list(keep_float)
-    if samples is not None and not (mode or integer_io or profile.is_integer):
+    chosen = target_named(target)
+    if buckets and "buckets" not in chosen.own_options:
+        raise ExportError('buckets are for the targets "gpu" and "web"; this one needs none')
+    mode = quantization.mode_of(quantize, chosen, has_samples=samples is not None)
+    if samples is not None and not (mode or integer_io or chosen.float_reference):
         raise ExportError("samples= serves quantisation, but quantize= is not given")
-    if keep_float and (profile.is_integer or not mode):
+    keep_float = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+    if keep_float and not (mode and "keep_float" in chosen.own_options):
         raise ExportError('keep_float needs quantize=, and another target than "integer"')
-    is_lean = profile.is_gpu or profile.is_integer
-    options = Options(
+    if isinstance(channels_last, str):
+        channels_last = [channels_last]
+    options = ConversionOptions(
         mode=mode,
         samples=samples,
         input_names=input_names,
         output_names=output_names,
-        channels_last=[channels_last] if isinstance(channels_last, str) else channels_last or False,
-        narrow=narrow_64bit or is_lean,
-        keep_nan=keep_nan and not is_lean,
-        fixed_size=True if is_lean else fixed_size,
-        profile=profile,
+        channels_last=channels_last or False,
+        narrow=narrow_64bit,
+        keep_nan=keep_nan,
+        fixed_size=fixed_size,
         buckets=buckets,
-        accelerator=checked_accelerator(accelerator, profile.name),
+        accelerator=checked_accelerator(accelerator, chosen.profile.name),
         keep_float=keep_float,
         integer_io=integer_io,
         winograd=winograd,
     )
     sources = source if isinstance(source, Mapping) else {DEFAULT_SIGNATURE: source}
-    model = convert({name: as_program(each, dynamic_shapes) for name, each in sources.items()}, options)
+    programs = {name: as_program(each, dynamic_shapes) for name, each in sources.items()}
+    model = convert(programs, options, chosen)
     if verify:
         from hlo_export.verification import verify_conversion  # it imports torch
 
         verify_conversion(model)
     return model
-
-
-def _profile(target: str, buckets: Chosen) -> Profile:
-    if (profile := TARGETS.get(str(target).strip().lower())) is None:
-        raise ExportError(f"target must be one of {', '.join(TARGETS)}, but is {target!r}")
-    if buckets and not profile.is_gpu:
-        raise ExportError('buckets are for the targets "gpu" and "web"; this one needs none')
-    return profile

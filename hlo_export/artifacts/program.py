@@ -15,18 +15,19 @@ from hlo_export.artifacts.artifact import Artifact
 from hlo_export.errors import ExportError, ShapeError
 from hlo_export.interface.coverage import Coverage
 from hlo_export.interface.signature import SEED, Signature
-from hlo_export.runtime.xla.buckets import Buckets
+from hlo_export.runtime.xla.buckets import BucketBounds
 from hlo_export.runtime.xla.devices import CPU, Device
 from hlo_export.runtime.xla.placement import device_for
 from hlo_export.runtime.xla.runner import Runner
+from hlo_export.runtime.xla.targets import FORMS
 from lowering.ir import Module, Parameters, Results, dtypes
+from lowering.ir.stages import record, run_passes
 from lowering.mlir.bytecode import DEFAULT_TARGET, to_bytecode, to_text
 from lowering.passes import inline
-from lowering.passes.padding import pad_to_bounds
 from lowering.passes.refine import refine
 from shape_inference import format_condition
 
-DYNAMISMS = ("polymorphic", "bounded", "padded")
+DYNAMISMS = tuple(FORMS)
 
 
 def check_dynamism(dynamism: Any) -> None:
@@ -48,11 +49,15 @@ class Program(Artifact):
     """Made by `export_to_stablehlo` and `load`. Call it as you would call the model; it runs on XLA."""
 
     def __init__(self, module: Module, dynamism: str = "polymorphic", origin: Origin | None = None) -> None:
+        check_dynamism(dynamism)
         self._signature = Signature.of(module)
         module = self._signature.coverage.attached_to(module)  # the limits in a file may hold absolute paths
-        self._module, self.dynamism, self.origin = module, dynamism, origin
-        self._form = module if dynamism == "polymorphic" else pad_to_bounds(module, dynamism == "bounded")
-        self._buckets = Buckets(module.sizes, {})
+        self._module = module
+        self.dynamism = dynamism
+        self.origin = origin
+        record("program", module)
+        self._form = run_passes(dynamism, FORMS[dynamism], module)
+        self._buckets = BucketBounds(module.sizes, {})
         self._lock = threading.RLock()
         self._runners: dict[Device, Runner] = {}  # which `fresh` copies share
         self._state = dict(module.state)
@@ -88,13 +93,12 @@ class Program(Artifact):
         return self._runners[device]
 
     def _execute(self, inputs: Sequence[Any]) -> Results[Any]:
-        dims, bounds, runner = (
-            self.signature.check(inputs),
-            dict[str, int](),
-            self._runner(device_for(inputs)),
-        )
+        dims = self.signature.check(inputs)
+        runner = self._runner(device_for(inputs))
+        bounds: dict[str, int] = {}
         if self.dynamism != "polymorphic":
-            dims, bounds = {}, self._buckets.bounds_for(dims)
+            bounds = self._buckets.bounds_for(dims)
+            dims = {}
         with self._lock if self._state else contextlib.nullcontext():
             arrays = Parameters(list(inputs), self._state, []).flat()
             results = self.signature.ports.results(runner.run(dims, arrays, bounds))
@@ -102,7 +106,8 @@ class Program(Artifact):
         return results
 
     def run_in_place(self, given: Mapping[str, Any], buckets: Mapping[str, int]) -> dict[str, Any]:
-        ports, declared = self.signature.ports, self._module.sizes.dims
+        ports = self.signature.ports
+        declared = self._module.sizes.dims
         inputs = [given[name] for name in ports.inputs]
         dims = self.signature.check(inputs)
         bounds = {
@@ -150,8 +155,9 @@ class Program(Artifact):
         if self.dynamism == "polymorphic":
             raise ExportError('buckets need a program exported with dynamism="bounded" or "padded"')
         program = self.fresh()
-        program._runners, program.verification = {}, None
-        program._buckets = Buckets(self._module.sizes, {**(buckets or {}), **more})
+        program._runners = {}
+        program.verification = None
+        program._buckets = BucketBounds(self._module.sizes, {**(buckets or {}), **more})
         return program
 
     def refine(self, *args: Any, **kwargs: Any) -> "Program":

@@ -10,6 +10,7 @@ from hlo_export.capture.tracing.guards import LOOP_ADVICE, MOST_PATHS, Explorati
 from hlo_export.capture.tracing.path import Path
 from hlo_export.capture.tracing.signals import CannotJoin, NewState, Refusal, Retrace, TooManyPaths
 from hlo_export.errors import CaptureError
+from lowering.progress import progress
 
 FEW_PATHS = 4  # up to which each is traced through the whole model, which drops the most branches
 
@@ -53,7 +54,8 @@ def traced(caller: Caller, exploration: Exploration, prefix: Sequence[Guard]) ->
         path = Path(exploration, prefix)
         outcome = failure = None
         try:
-            outcome = caller.trace(path)
+            with progress(f"path {len(exploration.paths) + 1}"):
+                outcome = caller.trace(path)
         except Retrace:
             continue
         except (Exception, Refusal) as raised:

@@ -36,8 +36,11 @@ from hlo_export.interface.signature import Signature
 from lowering.aten.dispatch import Rules
 from lowering.aten.internals import children_of
 from lowering.ir import Module
+from lowering.ir.dumps import dump
+from lowering.ir.printing import Listing
+from lowering.ir.stages import record, stage
 from lowering.passes.refine import redeclare
-from shape_inference import Requirement, SizeEnv
+from shape_inference import Requirement, SizeEnv, format_condition
 from shape_inference.conditions import condition_names
 from shape_inference.grammar import is_readable
 from shape_inference.regions import Region
@@ -55,7 +58,8 @@ def capture_model(
     advice.warn_of_training_mode(model)
     with _session(model, declared, rules) as session:
         runs = Runs(model, declared, session)
-        first_run = runs.at(runs.example)  # it also shows which functions need hooks
+        with stage("run_eagerly"):
+            first_run = runs.at(runs.example)  # it also shows which functions need hooks
         session.trusts_example = first_run.is_flawless and not rules
         session.is_left_over = first_run.has_left
         session.instrument_what_ran()
@@ -66,21 +70,27 @@ def capture_model(
             plan = StatePlan(snapshot, stored, Variables(snapshot))
             caller = Caller(model, declared, plan, session)
             try:
-                leaves = LaterCalls(
-                    caller, exploration, runs, functools.partial(_merged, plan, declared)
-                ).explore()
+                with stage("trace"):
+                    merge = functools.partial(_merged, plan, declared)
+                    leaves = LaterCalls(caller, exploration, runs, merge).explore()
             except CaptureError as error:
                 raise confirmed(error, runs) from error.__cause__
-            module, joined = _merged(plan, declared, leaves)
+            finally:
+                dump("paths", functools.partial(_format_paths, exploration))
+            with stage("merge"):
+                module, joined = _merged(plan, declared, leaves)
+            record("merge", module)
             if not joined.guarded.is_merged or _can_be_saved(module):
                 break
         else:
             raise CaptureError(_TOO_COMPLEX.replace("\n", "\n  "))
         for name in module.weights.keys() & exploration.forbidden.keys():
             raise exploration.forbidden[name]
-        check_against_eager(leaves, exploration, runs)
+        with stage("check_against_eager"):
+            check_against_eager(leaves, exploration, runs)
         stored.shared.keep_watching(module.weights)
-        settled = _settled(module, joined, runs)
+        with stage("settle_sizes"):
+            settled = _settled(module, joined, runs)
     return _with_paths(settled, list(exploration.paths.values()), module), stored.shared
 
 
@@ -96,6 +106,19 @@ def _session(model: torch.nn.Module, declared: Declaration, rules: Rules) -> Ite
         patches.collect_garbage_rarely()
         snapshot = patches.enter_context(contextlib.closing(Snapshot(model)))
         yield Session(rules, patches, snapshot, Watcher(snapshot.add_globals))
+
+
+def _format_paths(exploration: Exploration) -> str:
+    """Return the guards of each path that got to the end of the model or of a submodule."""
+    listing = Listing(locations=True)
+    for number, guards in enumerate(exploration.paths.values(), 1):
+        listing.add(f"path {number}:" if guards else f"path {number}: no guards")
+        for guard in guards:
+            text = f"  {format_condition(guard.test)} is {guard.taken}"
+            if guard.is_on_values:
+                text += ", by the values of a tensor"
+            listing.add(text, guard.location)
+    return listing.text()
 
 
 def _merged(plan: StatePlan, declared: Declaration, leaves: Sequence[Leaf]) -> tuple[Module, Joined]:

@@ -20,7 +20,7 @@ from hlo_export.cli.outputs import checked_format
 from hlo_export.cli.shapes import parse_inputs
 from hlo_export.cli.sources import LoadedModel, load_source
 from hlo_export.cli.suggestion import suggested_flags
-from hlo_export.conversion import quantization
+from hlo_export.conversion import quantization, targets
 from hlo_export.errors import ExportError, VerificationError
 from hlo_export.generation import folders, litertlm
 from hlo_export.interface.atomic import atomic_file
@@ -52,7 +52,8 @@ def export(
     # Before the slow steps:
     if kind is SAVED_MODEL:
         optional("tensorflow", "tensorflow")
-    quantization.mode_of(conversion["quantize"], bool(conversion["samples"]), conversion["target"] or "cpu")
+    target = targets.target_named(conversion["target"] or "cpu")
+    quantization.mode_of(conversion["quantize"], target, has_samples=bool(conversion["samples"]))
     flags.parse_buckets(conversion["buckets"])
     task = task or ("generation" if kind is LITERTLM else None)
     _require_fit(task, kind, bool(shapes or dims), max_length)

@@ -1,17 +1,14 @@
 """Changing how a program takes and returns its tensors: their names, their layout and their width."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from hlo_export.conversion.options import Names
 from hlo_export.errors import ExportError
 from lowering.ir import Builder, Module, Parameters, Results, Tensor, dtypes
 from lowering.passes.rewriter import Rewriter
-
-# A name for each tensor in order, or new names by the old.
-Names: TypeAlias = Sequence[str] | Mapping[str, str] | None
 
 
 def renamed(module: Module, input_names: Names, output_names: Names) -> Module:
@@ -22,6 +19,7 @@ def renamed(module: Module, input_names: Names, output_names: Names) -> Module:
 
 
 def without_input_writes(module: Module) -> Module:
+    """Return the module without the results that hold the new values of its inputs."""
     calling = dataclasses.replace(module.calling, mutated_inputs=[])
     return module.returning(module.results._replace(mutated={}).flat(), calling)
 
@@ -31,45 +29,63 @@ def _new_names(option: str, old: list[str], given: Names) -> list[str]:
         return old
     if isinstance(given, Mapping):
         new = [given.get(name, name) for name in old]
+    elif isinstance(given, str):
+        new = [given]
     else:
-        new = [given] if isinstance(given, str) else list(given)
-    if len(new) != len(old) or len(set(new)) != len(new) or not all(isinstance(n, str) and n for n in new):
+        new = list(given)
+    are_names = all(isinstance(name, str) and name for name in new)
+    if not are_names or len(new) != len(old) or len(set(new)) != len(new):
         raise ExportError(f"{option} must give a different name to each of {old}, but gives {new}")
     return new
 
 
-def adapted(module: Module, channels_last: bool | Collection[str], narrow: bool) -> Module:
-    """`channels_last` names inputs and outputs, or is True for all that have four axes."""
+def adapted(module: Module, *, channels_last: bool | Collection[str], narrow: bool) -> Module:
+    """Return the module behind transposes and conversions of its inputs and outputs.
+
+    `channels_last` names the ports to transpose, or is True for all that have four axes. With `narrow`,
+    every port of 64 bits gets 32.
+    """
     if not (channels_last or narrow):
         return module
-    b, ports, parameters, results = Builder(module.sizes), module.ports, module.parameters, module.results
+    b = Builder(module.sizes)
+    ports = module.ports
 
-    def moves(name: str, x: Tensor) -> bool:
+    def is_transposed(name: str, x: Tensor) -> bool:
         if isinstance(channels_last, bool):
             return channels_last and x.rank == 4
         if name in channels_last and x.rank < 3:
             raise ExportError(f"channels_last needs the axes (N, C, ...), but {name!r} is {x}")
         return name in channels_last
 
-    def outer_type(x: Tensor) -> np.dtype:
+    def port_dtype(x: Tensor) -> np.dtype:
         return dtypes.NARROW.get(x.element, x.element) if narrow else x.element
 
-    def taken(x: Tensor, move: bool) -> Tensor:
-        outer = b.parameter(outer_type(x), (x.shape[0], *x.shape[2:], x.shape[1]) if move else x.shape)
-        return b.convert(b.move_axis(outer, x.rank - 1, 1) if move else outer, x.element)
+    def from_input(x: Tensor, transposes: bool) -> Tensor:
+        if not transposes:
+            return b.convert(b.parameter(port_dtype(x), x.shape), x.element)
+        batch, channels, *others = x.shape
+        port = b.parameter(port_dtype(x), (batch, *others, channels))
+        return b.convert(b.move_axis(port, x.rank - 1, 1), x.element)
 
-    def returned(x: Tensor, move: bool) -> Tensor:
-        return b.convert(b.move_axis(x, 1, x.rank - 1) if move else x, outer_type(x))
+    def to_output(x: Tensor, transposes: bool) -> Tensor:
+        if transposes:
+            x = b.move_axis(x, 1, x.rank - 1)
+        return b.convert(x, port_dtype(x))
 
-    inputs = list(map(moves, ports.inputs, parameters.inputs))
-    outputs = list(map(moves, ports.outputs, results.outputs))
-    fixed, mutated = dict.fromkeys(ports.state, False), {place: inputs[place] for place in ports.mutated}
-    arguments = list(map(taken, module.main.parameters, Parameters(inputs, fixed, []).flat()))
-    inner = Rewriter(b).inline(module.main, arguments)
-    main = b.finish(list(map(returned, inner, Results(outputs, fixed, mutated, []).flat())))
-    moved = [place for place, move in enumerate(inputs + outputs) if move]
-    state = {name: _narrowed(name, array) if narrow else array for name, array in module.state.items()}
-    calling = dataclasses.replace(module.calling, channels_last=moved)
+    # Whether each port is transposed. The state never is, and an input that is written keeps its layout.
+    inputs = list(map(is_transposed, ports.inputs, module.parameters.inputs))
+    outputs = list(map(is_transposed, ports.outputs, module.results.outputs))
+    of_state = dict.fromkeys(ports.state, False)
+    mutated = {place: inputs[place] for place in ports.mutated}
+
+    arguments = list(map(from_input, module.main.parameters, Parameters(inputs, of_state, []).flat()))
+    results = Rewriter(b).inline(module.main, arguments)
+    main = b.finish(list(map(to_output, results, Results(outputs, of_state, mutated, []).flat())))
+    state = dict(module.state)
+    if narrow:
+        state = {name: _narrowed(name, array) for name, array in state.items()}
+    transposed = [place for place, transposes in enumerate(inputs + outputs) if transposes]
+    calling = dataclasses.replace(module.calling, channels_last=transposed)
     return dataclasses.replace(module, main=main, state=state, calling=calling)
 
 

@@ -2,58 +2,73 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
 
+from hlo_export.conversion.options import BucketSizes
 from hlo_export.errors import ExportError
-from hlo_export.runtime.xla.buckets import Buckets
+from hlo_export.runtime.xla.buckets import BucketBounds
 from lowering.ir import Module
 from shape_inference import DimRange
-from shape_inference.solving import find_sources
+from shape_inference.solving import DimSource, find_sources
 
-Chosen: TypeAlias = Mapping[str, Iterable[int]] | None  # the user's values of each Dim
+MAX_BUCKETS = 64
+_DEFAULT_BUCKETS = 4  # for each group of Dims
+_WIDE_RANGE = 64  # a lone Dim whose range spans this factor is quartered from bucket to bucket, not halved
 
-MOST_BUCKETS = 64
-_LEVELS = 4
-_WIDE_RANGE = 64  # a lone Dim whose range spans this factor is quartered from level to level, not halved
+Bounds = dict[str, int]  # the largest value of some Dims
 
 
-def bucket_bounds(module: Module, chosen: Chosen) -> list[dict[str, int]]:
-    """The largest value of each Dim in each bucket. The last bucket serves every size."""
+def bucket_bounds(module: Module, chosen: BucketSizes) -> list[Bounds]:
+    """Return the bounds of each bucket, the smallest first. The last bucket serves every size."""
     sources = find_sources([x.shape for x in module.main.parameters])
     dims = [module.sizes.dims[name] for name in sources]
-    if unbounded := [dim.name for dim in dims if dim.max is None]:
-        raise ExportError(
-            f"the GPU needs this model padded to fixed sizes, but the Dim {unbounded[0]} has no max\n"
-            f'  fix: declare Dim("{unbounded[0]}", max=...) or Dim.DYNAMIC(max=...)'
-        )
-    if chosen := {name: values for name, values in (chosen or {}).items() if name in sources}:
-        values = Buckets(module.sizes, chosen).bounds
+    for dim in dims:
+        if dim.max is None:
+            raise ExportError(
+                f"the GPU needs this model padded to fixed sizes, but the Dim {dim.name} has no max\n"
+                f'  fix: declare Dim("{dim.name}", max=...) or Dim.DYNAMIC(max=...)'
+            )
+    # A bucket takes one choice from each group.
+    chosen = {name: values for name, values in (chosen or {}).items() if name in sources}
+    if chosen:
+        values = BucketBounds(module.sizes, chosen).bounds
         groups = [[{name: value} for value in values[name]] for name in sources]
     else:
-        batches = [dim for dim in dims if sources[dim.name].axis == 0]
-        others = [dim for dim in dims if dim not in batches]
-        if batches and others:
-            groups = [_levels(others), [_scaled(batches, math.inf), _scaled(batches, 1)]]
-        else:
-            groups = [_levels(dims)]
-    if (count := math.prod(map(len, groups))) > MOST_BUCKETS:
-        raise ExportError(f"these buckets make {count} signatures, but a file takes at most {MOST_BUCKETS}")
-    merged = (
-        {name: value for part in parts for name, value in part.items()}
-        for parts in itertools.product(*groups)
-    )
-    distinct = {tuple(bounds[name] for name in sources) for bounds in merged}
-    return [
-        dict(zip(sources, each, strict=True)) for each in sorted(distinct, key=lambda n: (math.prod(n), n))
-    ]
+        groups = _default_groups(dims, sources)
+    count = math.prod(map(len, groups))
+    if count > MAX_BUCKETS:
+        raise ExportError(f"these buckets make {count} signatures, but a file takes at most {MAX_BUCKETS}")
+    distinct = set()
+    for choices in itertools.product(*groups):
+        bounds = {name: value for choice in choices for name, value in choice.items()}
+        distinct.add(tuple(bounds[name] for name in sources))
+    ordered = sorted(distinct, key=lambda sizes: (math.prod(sizes), sizes))
+    return [dict(zip(sources, sizes, strict=True)) for sizes in ordered]
 
 
-def _scaled(dims: Sequence[DimRange], divisor: float) -> dict[str, int]:
-    return {dim.name: max(math.ceil(dim.span[1] / divisor), int(dim.span[0]), 1) for dim in dims}
+def _default_groups(dims: Sequence[DimRange], sources: Mapping[str, DimSource]) -> list[list[Bounds]]:
+    """Beside other Dims, a batch gets only its smallest and its largest size."""
+    batches = [dim for dim in dims if sources[dim.name].axis == 0]
+    others = [dim for dim in dims if dim not in batches]
+    if not batches or not others:
+        return [_shrinking(dims)]
+    return [_shrinking(others), [_divided(batches, math.inf), _divided(batches, 1)]]
 
 
-def _levels(dims: Sequence[DimRange]) -> list[dict[str, int]]:
-    """The Dims shrink together, as the sides of an image do."""
-    is_wide = len(dims) == 1 and dims[0].span[1] >= _WIDE_RANGE * max(dims[0].span[0], 1)
-    return [_scaled(dims, (4 if is_wide else 2) ** level) for level in range(_LEVELS)]
+def _divided(dims: Sequence[DimRange], divisor: float) -> Bounds:
+    """Return the max of each Dim over `divisor`, but no less than its min or than 1."""
+    bounds = {}
+    for dim in dims:
+        least, most = dim.span
+        bounds[dim.name] = max(math.ceil(most / divisor), int(least), 1)
+    return bounds
+
+
+def _shrinking(dims: Sequence[DimRange]) -> list[Bounds]:
+    """Return bounds in which the Dims shrink together, as the sides of an image do."""
+    factor = 2
+    if len(dims) == 1:
+        least, most = dims[0].span
+        if most >= _WIDE_RANGE * max(least, 1):
+            factor = 4
+    return [_divided(dims, factor**step) for step in range(_DEFAULT_BUCKETS)]

@@ -1,8 +1,8 @@
-"""The modes of quantisation, and applying one to a draft."""
+"""The modes of quantisation, and the passes that apply one to a draft."""
 
-import dataclasses
 import fnmatch
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hlo_export.artifacts.tflite.report import SparedLayer
@@ -10,165 +10,214 @@ from hlo_export.conversion import sensitivity
 from hlo_export.conversion.calibration import measure_ranges
 from hlo_export.conversion.draft import Draft
 from hlo_export.conversion.samples import Feed
+from hlo_export.conversion.unit import Target, Unit
 from hlo_export.errors import ExportError
 from lowering.ir import LoweringError, Obstacle
+from lowering.ir.printing import format_name
+from lowering.ir.stages import run_passes
 from lowering.tflite.file import tables
 from lowering.tflite.ir.graph import Node, Subgraph
 from lowering.tflite.ir.grids import INT8, INT16
-from lowering.tflite.profiles import Profile
-from lowering.tflite.quant.plan import INTEGER_OPS, TESTS, Planner
+from lowering.tflite.quant.plan import INTEGER_OPS, TESTS, Planner, QuantizationPlan
 from lowering.tflite.quant.realize import Realizer
 from lowering.tflite.quant.weights import name_of, weight_of
 
 MODES = ("dynamic_int8", "dynamic_int4", "weight_only_int8", "weight_only_int4", "int8", "int16", "float16")
 CALIBRATED = {"int8": INT8, "int16": INT16}  # the dtype of the activations
 
-_NOT_ON_GPU = {
-    **dict.fromkeys(
-        ("weight_only_int8", "weight_only_int4"), "the accelerator refuses its DEQUANTIZE, or crashes"
+_MAX_LAYERS_LISTED = 6
+
+
+def _not_on_gpu(modes: Collection[str], reason: str) -> dict[str, str]:
+    message = (
+        '{mode} is not for the target "{target}": ' + reason + '\n  fix: use "dynamic_int8" or "float16"'
+    )
+    return dict.fromkeys(modes, message)
+
+
+NOT_ON_GPU = {
+    **_not_on_gpu(
+        ["weight_only_int8", "weight_only_int4"], "the accelerator refuses its DEQUANTIZE, or crashes"
     ),
-    **dict.fromkeys(CALIBRATED, "the accelerator only imitates integer arithmetic, and not for every op"),
-    "dynamic_int4": "only XNNPACK is known to run its blocks",
+    **_not_on_gpu(CALIBRATED, "the accelerator only imitates integer arithmetic, and not for every op"),
+    **_not_on_gpu(["dynamic_int4"], "only XNNPACK is known to run its blocks"),
+}
+NOT_ON_INTEGERS = {
+    mode: '{mode} computes with floats; the target "{target}" needs quantize="int8" or "int16"'
+    for mode in MODES
+    if mode not in CALIBRATED
 }
 
 
-def mode_of(quantize: Any, has_samples: bool, target: str = "cpu") -> str | None:
+def mode_of(quantize: Any, target: Target, *, has_samples: bool) -> str | None:
+    """Return the mode that the user's `quantize` names, or raise if it cannot be used."""
     if quantize is None:
         return None
-    if (mode := str(quantize).strip().lower().replace("-", "_")) not in MODES:
+    mode = str(quantize).strip().lower().replace("-", "_")
+    if mode not in MODES:
         raise ExportError(f"quantize must be one of {', '.join(MODES)}, but is {quantize!r}")
-    if target in ("gpu", "web") and mode in _NOT_ON_GPU:
-        raise ExportError(
-            f'{mode} is not for the target "{target}": {_NOT_ON_GPU[mode]}\n'
-            '  fix: use "dynamic_int8" or "float16"'
-        )
-    if target == "integer" and mode not in CALIBRATED:
-        raise ExportError(
-            f'{mode} computes with floats; the target "integer" needs quantize="int8" or "int16"'
-        )
+    if mode in target.refused_modes:
+        raise ExportError(target.refused_modes[mode].format(mode=mode, target=target.name))
     if mode in CALIBRATED and not has_samples:
         raise ExportError(f'quantize="{mode}" needs samples= to calibrate on; "dynamic_int8" needs none')
     return mode
+
+
+@dataclass(frozen=True)
+class QuantizationUnit:
+    """One stored signature, with what its target's `quantization_passes` need to know."""
+
+    key: str
+    entry: tables.Entry
+    mode: str | None  # without one, only the scales that the model has are used
+    feeds: Sequence[Feed]
+    kept: set[Node]  # the nodes that `keep_float` names
+    rounds_dynamically: bool  # whether the model's own integer weights get dynamic-range kernels
+    spared: Sequence[sensitivity.Spared] = ()
+
+    def __str__(self) -> str:
+        return f"signature {format_name(self.key)}\n{self.entry.main}"
+
+    def verify(self) -> None:
+        self.entry.main.verify()
+
+
+def quantize_draft(
+    draft: Draft, units: Mapping[str, Unit], *, feeds: Mapping[str, Sequence[Feed]]
+) -> tuple[dict[str, Subgraph], list[SparedLayer]]:
+    """Return the quantised graph of each stored signature, and the layers that were too sensitive."""
+    first = next(iter(units.values()))  # all have the same target and options
+    target, mode = first.target, first.options.mode
+    kept = _nodes_named(draft, first.options.keep_float)
+    rounds_dynamically = any(unit.rounds_dynamically for unit in units.values())
+    mains = {}
+    layers = []
+    for key, entry in draft.entries.items():
+        unit = QuantizationUnit(key, entry, mode, feeds.get(key, ()), kept, rounds_dynamically)
+        unit = run_passes(target.name, target.quantization_passes, unit)
+        mains[key] = unit.entry.main
+        for spared in unit.spared:
+            arithmetic = "dynamic_int8" if spared.is_dynamic else "float"
+            layers.append(SparedLayer(name_of(spared.node), arithmetic, spared.error))
+    if mode and not layers and not any(map(_is_quantized, mains.values())):
+        raise ExportError(f"the model has nothing that {mode} applies to, so the file would stay float")
+    return mains, layers
+
+
+def quantize_where_accurate(unit: QuantizationUnit) -> QuantizationUnit:
+    """Apply the mode. A calibrated one spares the ops that would add the most error."""
+    main = unit.entry.main
+    if not unit.mode and not _has_own_scales(main):
+        return unit
+    if unit.mode not in CALIBRATED:
+        return _realized(unit, Planner(main, everywhere=False).plan(unit.kept), unit.kept)
+    # Rounding can turn a comparison, and its share of the error cannot be measured.
+    kept = unit.kept | {node for node in main.nodes if node.code in TESTS}
+    has_layers = any(map(weight_of, _nodes(main)))  # without one, integers have nowhere to spread from
+    ranges = measure_ranges(unit.entry, unit.feeds)
+    planner = Planner(main, ranges, CALIBRATED[unit.mode], everywhere=not has_layers)
+    spared = sensitivity.spared(unit.entry, planner.plan(kept), unit.feeds)
+    plan = planner.plan(kept | {each.node for each in spared})
+    float_weights = kept | {each.node for each in spared if not each.is_dynamic}
+    return _realized(replace(unit, spared=spared), plan, float_weights)
+
+
+def quantize_weights_for_gpu(unit: QuantizationUnit) -> QuantizationUnit:
+    """Store weights as the mode asks, but for those that the GPU accelerator takes only as floats."""
+    main = unit.entry.main
+    if not unit.mode and not _has_own_scales(main):
+        return unit
+    codes = ["BATCH_MATMUL"]
+    if unit.mode == "float16":
+        codes.append("EMBEDDING_LOOKUP")
+    float_weights = unit.kept | {node for node in _nodes(main) if node.code in codes}
+    return _realized(unit, Planner(main, everywhere=False).plan(unit.kept), float_weights)
+
+
+def quantize_everything(unit: QuantizationUnit) -> QuantizationUnit:
+    """Put every op that has an integer kernel and scales on integers, whatever the error."""
+    main = unit.entry.main
+    if unit.mode in CALIBRATED:
+        ranges = measure_ranges(unit.entry, unit.feeds)
+        planner = Planner(main, ranges, CALIBRATED[unit.mode], everywhere=True)
+    else:
+        planner = Planner(main, everywhere=True)
+    return _realized(unit, planner.plan(unit.kept), unit.kept)
+
+
+def require_integer(unit: QuantizationUnit) -> QuantizationUnit:
+    """Raise `LoweringError` with each op that still computes with floats."""
+    obstacles = []
+    for node in unit.entry.main.nodes:
+        has_floats = any(x.is_float for x in (*node.inputs, *node.outputs))
+        if not has_floats or node.code in ("QUANTIZE", "DEQUANTIZE"):
+            continue
+        fix = 'move it out of the model, or use target="cpu" with integer_io='
+        if node.subgraphs:
+            reason = "it is a loop without a small bound on its steps"
+        elif node.code not in INTEGER_OPS:
+            reason = f"it needs {node.code}, which has no integer kernel here"
+        elif unit.mode:
+            reason = f"its {node.code} has no kernel for these operands, or they have no finite range"
+        else:
+            reason = "the model has no scales for it"
+            fix = 'pass quantize="int8" and samples='
+        obstacles.append(Obstacle(node.location, reason, fix))
+    if obstacles:
+        raise LoweringError(obstacles)
+    return unit
+
+
+def _realized(unit: QuantizationUnit, plan: QuantizationPlan, float_weights: set[Node]) -> QuantizationUnit:
+    """Return the unit with `plan` carried out, and with the other weights stored as the mode asks."""
+
+    def storage(node: Node) -> str | None:
+        weight = weight_of(node)
+        if weight is None or node in float_weights:
+            return None
+        if unit.mode in CALIBRATED:
+            return "dynamic_int8"
+        is_dynamic = unit.rounds_dynamically and weight.is_prequantized and node.code != "EMBEDDING_LOOKUP"
+        if unit.mode is None and is_dynamic:
+            return "dynamic_int8"
+        return unit.mode
+
+    realizer = Realizer(plan, storage, uses_trained=unit.entry.profile.has_integer_kernels)
+    return replace(unit, entry=replace(unit.entry, main=realizer.subgraph(unit.entry.main)))
 
 
 def _nodes(main: Subgraph) -> Iterator[Node]:
     return (node for subgraph in main.walk() for node in subgraph.nodes)
 
 
-def _named(draft: Draft, patterns: Collection[str]) -> set[Node]:
-    """A name also stands for the layers inside that module."""
+def _has_own_scales(main: Subgraph) -> bool:
+    values = (x for node in _nodes(main) for x in (*node.inputs, *node.outputs))
+    return any(x.is_prequantized or x.grid for x in values)
+
+
+def _is_quantized(main: Subgraph) -> bool:
+    inputs = (x for node in _nodes(main) for x in node.inputs)
+    return any(x.grid or (x.constant and x.dtype.name == "float16") for x in inputs)
+
+
+def _nodes_named(draft: Draft, patterns: Collection[str]) -> set[Node]:
+    """Return the nodes of the layers that match. The name of a module also stands for the layers in it."""
     if not patterns:
         return set()
     names = {node: name_of(node) for entry in draft.entries.values() for node in _nodes(entry.main)}
     found = set()
     for pattern in patterns:
-        spellings = (pattern.removesuffix(".weight"), f"{pattern}.*")
-        own = {
-            node for node, name in names.items() if any(fnmatch.fnmatchcase(name, each) for each in spellings)
-        }
-        if not own:
+        matches = {node for node, name in names.items() if _matches(name, pattern)}
+        if not matches:
             layers = list(dict.fromkeys(name for node, name in names.items() if weight_of(node)))
-            listed = ", ".join(layers[:6]) + ", ..." * (len(layers) > 6)
-            raise ExportError(
-                f"keep_float has {pattern!r}, which names no layer; the layers are {listed or 'none'}"
-            )
-        found |= own
+            if len(layers) > _MAX_LAYERS_LISTED:
+                layers = [*layers[:_MAX_LAYERS_LISTED], "..."]
+            listed = ", ".join(layers) or "none"
+            raise ExportError(f"keep_float has {pattern!r}, which names no layer; the layers are {listed}")
+        found |= matches
     return found
 
 
-@dataclasses.dataclass(frozen=True)
-class Quantizer:
-    mode: str | None  # without one, only the scales that the model has are used
-    profile: Profile
-    keep_float: Collection[str] = ()
-    rounds_dynamically: bool = False  # whether the model's own integer weights get dynamic-range kernels
-
-    def run(
-        self, draft: Draft, feeds: Mapping[str, Sequence[Feed]]
-    ) -> tuple[dict[str, Subgraph], list[SparedLayer]]:
-        kept, mains, layers = _named(draft, self.keep_float), {}, []
-        for key, entry in draft.entries.items():
-            mains[key], spared = self._signature(entry, feeds.get(key, ()), kept)
-            for each in spared:
-                layers.append(
-                    SparedLayer(
-                        name_of(each.node), "dynamic_int8" if each.is_dynamic else "float", each.error
-                    )
-                )
-        if self.mode and not layers and not any(_is_quantized(main) for main in mains.values()):
-            raise ExportError(
-                f"the model has nothing that {self.mode} applies to, so the file would stay float"
-            )
-        return mains, layers
-
-    def _signature(
-        self, entry: tables.Entry, feeds: Sequence[Feed], kept: set[Node]
-    ) -> tuple[Subgraph, list[sensitivity.Spared]]:
-        main, profile, spared = entry.main, self.profile, []
-        has_levels = any(
-            x.is_prequantized or x.grid for node in _nodes(main) for x in (*node.inputs, *node.outputs)
-        )
-        if not (self.mode or has_levels or profile.is_integer):
-            return main, []
-        if self.mode in CALIBRATED:
-            if not profile.is_integer:  # rounding can turn a comparison, and its share cannot be measured
-                kept = kept.union(node for node in main.nodes if node.code in TESTS)
-            everywhere = profile.is_integer or not any(map(weight_of, _nodes(main)))  # no layer to start from
-            planner = Planner(main, measure_ranges(entry, feeds), CALIBRATED[self.mode], everywhere)
-            spared = [] if profile.is_integer else sensitivity.spared(entry, planner.plan(kept), feeds)
-        else:
-            planner = Planner(main, everywhere=profile.is_integer)
-        plan = planner.plan(kept.union(each.node for each in spared))
-        in_float = kept.union(each.node for each in spared if not each.is_dynamic)
-
-        def storage(node: Node) -> str | None:
-            weight = weight_of(node)
-            if weight is None or node in in_float:
-                return None
-            if profile.is_gpu and (
-                node.code == "BATCH_MATMUL" or (self.mode, node.code) == ("float16", "EMBEDDING_LOOKUP")
-            ):
-                return None
-            if (
-                self.mode is None
-                and self.rounds_dynamically
-                and weight.is_prequantized
-                and node.code != "EMBEDDING_LOOKUP"
-            ):
-                return "dynamic_int8"
-            return "dynamic_int8" if self.mode in CALIBRATED else self.mode
-
-        result = Realizer(plan, storage, uses_trained=not profile.is_gpu).subgraph(main)
-        if profile.is_integer:
-            _require_integer(result, is_calibrated=self.mode is not None)
-        return result, spared
-
-
-def _is_quantized(main: Subgraph) -> bool:
-    return any(
-        x.grid or (x.constant and x.dtype.name == "float16") for node in _nodes(main) for x in node.inputs
-    )
-
-
-def _require_integer(main: Subgraph, is_calibrated: bool) -> None:
-    elsewhere = 'move it out of the model, or use target="cpu" with integer_io='
-    obstacles = []
-    for node in main.nodes:
-        if node.code in ("QUANTIZE", "DEQUANTIZE") or not any(
-            x.is_float for x in (*node.inputs, *node.outputs)
-        ):
-            continue
-        if node.subgraphs:
-            reason, fix = "it is a loop without a small bound on its steps", elsewhere
-        elif node.code not in INTEGER_OPS:
-            reason, fix = f"it needs {node.code}, which has no integer kernel here", elsewhere
-        elif is_calibrated:
-            reason, fix = (
-                f"its {node.code} has no kernel for these operands, or they have no finite range",
-                elsewhere,
-            )
-        else:
-            reason, fix = "the model has no scales for it", 'pass quantize="int8" and samples='
-        obstacles.append(Obstacle(node.location, reason, fix))
-    if obstacles:
-        raise LoweringError(list(dict.fromkeys(obstacles)))
+def _matches(name: str, pattern: str) -> bool:
+    is_the_layer = fnmatch.fnmatchcase(name, pattern.removesuffix(".weight"))
+    return is_the_layer or fnmatch.fnmatchcase(name, f"{pattern}.*")

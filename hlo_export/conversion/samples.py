@@ -13,15 +13,14 @@ from lowering.ir import dtypes
 if TYPE_CHECKING:
     from hlo_export.artifacts.program import Program
 
-# Each sample is a tensor, a tuple of positional arguments or a dictionary of keyword arguments.
-Samples: TypeAlias = Iterable[Any] | Mapping[str, Iterable[Any]] | None
 Calls: TypeAlias = dict[str, list[list[np.ndarray]]]  # the flat inputs of some calls, by signature
 Feed: TypeAlias = dict[str, np.ndarray]
 
-_MOST_MEASURED = 8
+_MAX_MEASURED = 8
 
 
 def from_samples(signatures: Mapping[str, Signature], samples: Iterable[Any]) -> Calls:
+    """Return the user's samples as flat arrays. A plain list of them belongs to the only signature."""
     given = samples if isinstance(samples, Mapping) else {next(iter(signatures)): samples}
     if given.keys() != signatures.keys():
         raise ExportError(f"samples must be a list of calls for each of the signatures {list(signatures)}")
@@ -40,7 +39,10 @@ def _flat(signature: Signature, sample: Any) -> list[np.ndarray]:
 
 
 def from_examples(programs: Mapping[str, "Program"], signatures: Mapping[str, Signature]) -> Calls:
-    """Without those that only hold a place, as zeros do, or that a refined program does not take."""
+    """Return the examples that the programs were exported with.
+
+    One that only holds a place, as zeros do, is left out. So is one that a refined program does not take.
+    """
     calls: Calls = {}
     if any(signature.generation for signature in signatures.values()):  # their examples are made up
         return calls
@@ -48,22 +50,25 @@ def from_examples(programs: Mapping[str, "Program"], signatures: Mapping[str, Si
         if program.origin is None or program.origin.example is None:
             continue
         try:
-            program.signature.check(tensors := program.signature.flatten(*program.origin.example))
+            tensors = program.signature.flatten(*program.origin.example)
+            program.signature.check(tensors)
         except ExportError:
             continue
-        arrays, moved = list(map(dtypes.to_numpy, tensors)), signatures[name].calling.channels_last
-        if any(x.size and (x != x.flat[0]).any() for x in arrays):
-            calls[name] = [[np.moveaxis(x, 1, -1) if i in moved else x for i, x in enumerate(arrays)]]
+        arrays = list(map(dtypes.to_numpy, tensors))
+        if not any(x.size and (x != x.flat[0]).any() for x in arrays):
+            continue
+        transposed = signatures[name].calling.channels_last
+        calls[name] = [[np.moveaxis(x, 1, -1) if i in transposed else x for i, x in enumerate(arrays)]]
     return calls
 
 
 def _run(model: TFLiteModel, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """A model may write to its inputs."""
+    """Run the model on copies, since it may write to its inputs."""
     return model.run(*(x.copy() for x in arrays))
 
 
 def feeds(model: TFLiteModel, calls: Calls) -> dict[str, list[Feed]]:
-    """The calls as the bare runtime takes them, each with the state that those before it leave."""
+    """Return the calls as the bare runtime takes them, each with the state that those before it leave."""
     found: dict[str, list[Feed]] = {name: [] for name in calls}
     for name in calls:
         for arrays in calls[name]:
@@ -75,21 +80,27 @@ def feeds(model: TFLiteModel, calls: Calls) -> dict[str, list[Feed]]:
 
 
 def spread(items: Sequence[Any], most: int) -> list[Any]:
-    """At most that many, from the first to the last."""
+    """Return at most that many items, evenly spaced from the first to the last."""
     return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(most, len(items)))]
 
 
 def largest_error(original: TFLiteModel, small: TFLiteModel, calls: Calls) -> float | None:
+    """Return the largest relative error of any float output, or None if none can be compared."""
     errors: list[float] = []
     for name in calls:
-        for arrays in spread(calls[name], _MOST_MEASURED):
+        for arrays in spread(calls[name], _MAX_MEASURED):
             errors += relative_errors(_run(small[name], arrays), _run(original[name], arrays))
     return float(np.max(errors)) if errors else None
 
 
 def relative_errors(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> Iterator[float]:
-    """In the L2 norm. Sizes that depend on values may differ, and such outputs cannot be compared."""
+    """Yield the relative error of each float output, in the L2 norm.
+
+    Sizes that depend on values may differ, and such outputs cannot be compared.
+    """
     for got, want in zip(actual, expected, strict=False):
         if dtypes.is_float(want.dtype) and got.shape == want.shape:
-            got, want = (x[np.isfinite(want)].astype(np.float64) for x in (got, want))
+            is_finite = np.isfinite(want)
+            got = got[is_finite].astype(np.float64)
+            want = want[is_finite].astype(np.float64)
             yield float(np.linalg.norm(got - want)) / max(float(np.linalg.norm(want)), 1e-30)

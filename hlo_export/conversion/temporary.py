@@ -33,7 +33,8 @@ class TemporaryFile(StoredFile):
         self._lock = threading.Lock()
         try:
             handle, self.name = tempfile.mkstemp(".tflite")
-            self.path, self._file = Path(self.name), os.fdopen(handle, "r+b")
+            self.path = Path(self.name)
+            self._file = os.fdopen(handle, "r+b")
             weakref.finalize(self, _remove, self._file, self.path, os.getpid())
             container.write(model, self._file)
         except OSError as error:
@@ -42,7 +43,7 @@ class TemporaryFile(StoredFile):
             ) from error
 
     def forget_path(self) -> None:
-        """Once LiteRT has opened the file: even a killed process then leaves nothing behind."""
+        """Unlink the file once LiteRT has opened it, so that even a killed process leaves nothing behind."""
         with suppress(PermissionError):  # on Windows it has to wait for the finaliser
             self.path.unlink()
 

@@ -21,10 +21,14 @@ def format_dims(dims: Mapping[str, int]) -> str:
 
 
 def warn_about_sizes(lines: Sequence[str]) -> None:
-    """The warning points at the first caller outside this package."""
+    warn_caller(SizeLimitWarning("\n  ".join(lines)))
+
+
+def warn_caller(warning: Warning) -> None:
+    """Issue a warning that points at the first caller outside our packages."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    ours = itertools.takewhile(lambda name: name.startswith("hlo_export."), names)
-    warnings.warn("\n  ".join(lines), SizeLimitWarning, stacklevel=len(list(ours)) + 1)
+    ours = itertools.takewhile(lambda name: name.startswith(("hlo_export.", "lowering.")), names)
+    warnings.warn(warning, stacklevel=len(list(ours)) + 1)
 
 
 def _dims_from(data: Any) -> dict[str, int]:

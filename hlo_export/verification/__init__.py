@@ -15,6 +15,7 @@ from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.errors import ExportError, VerificationError
 from hlo_export.verification.comparison import Comparison
 from hlo_export.verification.report import Report, Row
+from lowering.ir.stages import stage
 
 _log = logging.getLogger("hlo_export")
 
@@ -109,7 +110,8 @@ def _combined(artifact: Any, names: Sequence[str], compare: Callable[[str], Repo
     reports, mismatch = [], None
     for name in names:
         try:
-            reports.append(compare(name))
+            with stage("verify"):
+                reports.append(compare(name))
         except VerificationError as error:
             reports.append(error.report)
             if mismatch is None:

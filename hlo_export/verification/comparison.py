@@ -13,6 +13,7 @@ from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.report import count_ops
 from hlo_export.capture.substitutes import priming
 from hlo_export.conversion import pipeline
+from hlo_export.conversion.options import ConversionOptions
 from hlo_export.errors import ExportError, VerificationError
 from hlo_export.interface.coverage import Limit, format_dims
 from hlo_export.interface.signature import SEED
@@ -211,7 +212,7 @@ class Comparison:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                artifact = pipeline.convert({"taps": taps}, pipeline.Options()) if self.is_tflite else taps
+                artifact = pipeline.convert({"taps": taps}, ConversionOptions()) if self.is_tflite else taps
                 values = artifact(*self._for_reference(tensors))
         except ExportError as error:
             return [opening, str(error)]

@@ -1,7 +1,11 @@
-"""What a consumer of .tflite files takes, and what it gets wrong. The converter asks only this."""
+"""What a consumer of .tflite files takes, and what it gets wrong.
+
+The passes ask a profile for these facts, and never which consumer it stands for.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from lowering.tflite.ir.kernels import KERNELS, Kernel
 from shape_inference import Shape, is_static
@@ -17,9 +21,12 @@ class Profile:
     has_checks: bool  # whether the graph itself refuses bad sizes and indices
     skips_copies: bool  # as XNNPACK does after a resize: see `ir/copies.py`
     fails_on_empty: bool  # as TRANSPOSE, BROADCAST_TO and SCATTER_ND do in TensorFlow Lite 2.14
-    gathers_rows: bool = False  # whether a GATHER is the fastest way to copy rows
-    is_gpu: bool = False  # whether the graph is respelt for LiteRT's GPU accelerator: see `gpu/`
-    is_integer: bool = False  # whether the file may hold no float tensor
+    gathers_rows: bool  # whether a GATHER is the fastest way to copy rows
+    has_integer_kernels: bool  # whether it computes on quantised activations
+    has_exact_power: bool  # whether POW gives the exact root of a square
+    has_infinite_constants: bool  # a shader cannot spell them
+    clips_max_pool: bool  # whether its max pool starts from -10000, and so returns no less
+    overwrite_guard: Literal["SHAPE", "CAST", "TILE"]  # the op that protects a tensor: see `ir/overwrites.py`
 
     def preferred_rank(self, shape: Shape) -> int:
         return self.static_rank if is_static(*shape) else self.dynamic_rank
@@ -36,6 +43,11 @@ CPU = Profile(
     skips_copies=True,
     fails_on_empty=True,
     gathers_rows=True,
+    has_integer_kernels=True,
+    has_exact_power=True,
+    has_infinite_constants=True,
+    clips_max_pool=False,
+    overwrite_guard="SHAPE",
 )
 
 # The accelerator lacks these, or in the case of TOPK_V2 gets it wrong. The legaliser has other ways.
@@ -52,7 +64,12 @@ GPU = Profile(
     has_checks=False,
     skips_copies=True,
     fails_on_empty=False,
-    is_gpu=True,
+    gathers_rows=False,
+    has_integer_kernels=False,
+    has_exact_power=False,
+    has_infinite_constants=False,
+    clips_max_pool=True,
+    overwrite_guard="TILE",  # the one copy that the accelerator never merges into its neighbours
 )
 
 # LiteRT.js holds the same accelerator, and the GPU's spelling keeps within its further limits.
@@ -60,7 +77,10 @@ WEB = replace(GPU, name="web")
 
 # For NPUs and microcontrollers.
 INTEGER = replace(
-    CPU, name="integer", has_checks=False, fails_on_empty=False, gathers_rows=False, is_integer=True
+    CPU,
+    name="integer",
+    has_checks=False,
+    fails_on_empty=False,
+    gathers_rows=False,
+    overwrite_guard="CAST",  # accelerators take no SHAPE
 )
-
-TARGETS = {profile.name: profile for profile in (CPU, GPU, WEB, INTEGER)}

@@ -7,7 +7,9 @@ from hlo_export.errors import ExportError
 from shape_inference import SizeEnv
 
 
-class Buckets:
+class BucketBounds:
+    """For each Dim, the bounds that a call may be padded to. Its max is always one of them."""
+
     def __init__(self, sizes: SizeEnv, chosen: Mapping[str, Iterable[int]]) -> None:
         dims = {name: dim for name, dim in sizes.dims.items() if not dim.value_dependent}
         self.bounds = {name: [dim.max] for name, dim in dims.items() if dim.max is not None}

@@ -21,7 +21,7 @@ def _folder() -> Path | None:
 
 
 def entry_for(code: bytes, compiler: str) -> Path | None:
-    """Where the executable of `code` belongs. `compiler` describes all else that shapes it."""
+    """Return where the executable of `code` belongs. `compiler` describes all else that shapes it."""
     folder = _folder()
     return folder and folder / (hashlib.sha256(compiler.encode() + code).hexdigest() + _FORMAT.suffix)
 

@@ -15,9 +15,8 @@ from jax.extend import backend
 
 from hlo_export.errors import ExportError
 from hlo_export.runtime.xla import cache, jaxlib
-from lowering.ir import Module, dtypes
-from lowering.passes.cpu.fusion import limit_fusion
-from lowering.passes.cpu.layout import lay_out_for_cpu
+from hlo_export.runtime.xla.targets import XLA_ACCELERATOR, XLA_CPU, XlaTarget
+from lowering.ir import dtypes
 
 _ALIGNMENT = 256  # bytes, which is enough for XLA on any device
 _CPU_OPTIONS = (
@@ -45,12 +44,12 @@ class Device:
     def is_cpu(self) -> bool:
         return self.given is None or self.given.platform == "cpu"
 
-    def optimised(self, module: Module) -> Module:
-        """A static module, as this device runs it best."""
-        return limit_fusion(lay_out_for_cpu(module)) if self.is_cpu else module
+    @property
+    def passes(self) -> XlaTarget:
+        return XLA_CPU if self.is_cpu else XLA_ACCELERATOR
 
     def put(self, values: Sequence[Any]) -> list[Any]:
-        """Buffers for these arrays or tensors. One that is a buffer here already stays."""
+        """Return buffers for these arrays or tensors. One that is a buffer here already stays."""
         target = self.target
         return [
             jaxlib.put(x, target) if isinstance(x, np.ndarray | np.generic) else self._moved(x)
@@ -72,19 +71,18 @@ class Device:
         return jaxlib.in_place(buffer) if self.given is None else buffer.block_until_ready()
 
     def resized(self, x: Any, shape: Sequence[int]) -> Any:
-        """`x` cropped, or padded with zeros."""
+        """Return `x` at this shape, cropped or padded with zeros."""
         if tuple(x.shape) == tuple(shape):
             return x
         if self.given is not None:
             with jax.enable_x64(True), jax.default_device(self.given):
                 widths = [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)]
-                return jax.lax.pad(x := self.put([x])[0], np.zeros((), x.dtype), widths)
-        room, common = (
-            np.zeros(shape, dtypes.element_of(x.dtype)),
-            tuple(map(slice, map(min, shape, x.shape))),
-        )
-        room[common] = dtypes.to_numpy(x)[common]
-        return room
+                (x,) = self.put([x])
+                return jax.lax.pad(x, np.zeros((), x.dtype), widths)
+        result = np.zeros(shape, dtypes.element_of(x.dtype))
+        common = tuple(slice(min(new, old)) for new, old in zip(shape, x.shape, strict=True))
+        result[common] = dtypes.to_numpy(x)[common]
+        return result
 
     def _options(self) -> Any:
         options = backend.get_compile_options(1, 1, np.array([[self.target.id]]))
@@ -92,7 +90,7 @@ class Device:
         return options
 
     def compile(self, code: bytes) -> Any:
-        """From the cache on disk, if it is there."""
+        """Return the executable of `code`, from the cache on disk if it is there."""
         devices = [self.target]
         entry = self._cache_entry(code)
         if entry and (stored := cache.read(entry)):
@@ -123,7 +121,7 @@ class Device:
             raise ExportError(f"XLA cannot compile the program: {str(error).splitlines()[0]}") from error
 
     def reloaded(self, executable: Any) -> Any:
-        """A parent's executable, for the client of its forked child."""
+        """Return a parent's executable for the client of its forked child."""
         return self.client.deserialize_executable(executable.serialize(), self.client.devices(), None)
 
 

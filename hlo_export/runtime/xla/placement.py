@@ -27,14 +27,14 @@ def _jax_device(place: Any) -> Any:
 
 
 def _precision() -> str:
-    """Of float32 products: the full one, unless the user has told PyTorch that less will do."""
+    """Return the precision of float32 products: the full one, unless PyTorch is told that less will do."""
     with contextlib.suppress(KeyError, RuntimeError):  # without torch, or with settings for single backends
         return _PRECISIONS[sys.modules["torch"].get_float32_matmul_precision()]
     return "highest"
 
 
 def accelerator_for(place: Any) -> Device | None:
-    """For a `torch.device`."""
+    """Return the device that JAX has for a `torch.device`, or None."""
     target = _jax_device(place)
     return None if target is None else of_jax(target, _precision())
 

@@ -1,6 +1,7 @@
 """Compiling a module for each size, or for bounds, and running it."""
 
 import functools
+import logging
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -12,18 +13,16 @@ from hlo_export.runtime.xla import jaxlib
 from hlo_export.runtime.xla.devices import CPU, Device
 from hlo_export.runtime.xla.executable import Executable
 from lowering.ir import Graph, Module
+from lowering.ir.stages import record, run_passes, stage
 from lowering.mlir.bytecode import to_native
-from lowering.passes.groups import fold_groups
 from lowering.passes.hoist import hoist_weights
-from lowering.passes.inline import inline_composites
-from lowering.passes.narrowing import narrow_to_picks
 from lowering.passes.staging import unbounded_stages
 
 _CACHED_EXECUTABLES = 32
 
 
 def _prepared(prologue: Module, device: Device) -> list[Any]:
-    """The results of the work that depends on weights alone."""
+    """Return the results of the work that depends on weights alone."""
     main = prologue.main
     constants = [op for op in main.ops if op.name == "constant" and op.attributes["value"].size > 1]
     buffers = device.put([op.attributes["value"] for op in constants])
@@ -36,7 +35,7 @@ def _prepared(prologue: Module, device: Device) -> list[Any]:
 
 
 class Runner:
-    """Safe to call from several threads."""
+    """Runs a module on one device, and keeps its executables. Several threads may call it."""
 
     def __init__(
         self,
@@ -45,13 +44,20 @@ class Runner:
         device: Device = CPU,
     ) -> None:
         """The weights named in `borrowed` may change afterwards, so those that runs need are copied."""
-        module = fold_groups(inline_composites(narrow_to_picks(module)))
-        prologue, self._module = hoist_weights(module, device.is_cpu)
+        target = device.passes
+        module = run_passes(target.name, target.symbolic_passes, module)
+        with stage(f"{target.name}.hoist_weights", level=logging.DEBUG):
+            prologue, self._module = hoist_weights(module, for_cpu=target.transposes_kernels)
+        record(f"{target.name}.hoist_weights.prologue", prologue)
+        record(f"{target.name}.hoist_weights", self._module)
         handed = [x.op for x in prologue.main.results if x.op]
         for op in (*handed, *self._module.main.walk()):
             if op.name == "constant" and op.attributes["name"] in borrowed:
                 op.attributes = {**op.attributes, "value": jaxlib.aligned_copy(op.attributes["value"])}
-        self._device, self._client, self._weights = device, device.client, _prepared(prologue, device)
+        self._device = device
+        self._client = device.client
+        with stage(f"{target.name}.prepare_weights"):
+            self._weights = _prepared(prologue, device)
         self._stages = unbounded_stages(self._module)
         self._lock = threading.Lock()
         self._executable = functools.lru_cache(_CACHED_EXECUTABLES)(
@@ -72,8 +78,8 @@ class Runner:
         reuses: Mapping[int, int] = {},
     ) -> list[Any]:
         """Each Dim has a value in `dims`, or else one in `bounds` up to which it is padded."""
-        for dim, stage in self._stages:
-            value = int(self._run(stage, dims, inputs, bounds, {})[0])
+        for dim, prefix in self._stages:
+            value = int(self._run(prefix, dims, inputs, bounds, {})[0])
             if not dim.span[0] <= value <= dim.span[1]:
                 raise InputError(f"a size that the model computes from values is {value}, but needs {dim}")
             dims = {**dims, dim.name: value}
@@ -89,6 +95,7 @@ class Runner:
     ) -> list[Any]:
         with self._lock:
             if self._client is not (client := self._device.client):  # as in a forked child
-                self._client, self._weights = client, self._device.put(list(map(np.asarray, self._weights)))
+                self._client = client
+                self._weights = self._device.put(list(map(np.asarray, self._weights)))
             executable = self._executable(part, *(tuple(each.items()) for each in (dims, bounds, reuses)))
         return executable(inputs, self._weights)

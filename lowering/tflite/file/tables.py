@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lowering.ir.names import claim
+from lowering.ir.stages import run_pass
 from lowering.tflite import packages
 from lowering.tflite.ir import folding
 from lowering.tflite.ir.graph import RESOURCE, UNNAMED, Node, Subgraph, Value
@@ -43,7 +44,7 @@ class Entry:
 
     def as_written(self) -> "Entry":
         """The guard counts each tensor's readers, so it comes after every other change to the graph."""
-        return replace(self, main=guard_shared_memory(self.main, self.profile))
+        return replace(self, main=run_pass(self.profile.name, guard_shared_memory, self.main, self.profile))
 
 
 def _make(table: str, **fields: Any) -> Any:

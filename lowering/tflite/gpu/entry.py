@@ -13,14 +13,20 @@ _ON_CPU = 'use target="cpu", or export the rest of the model without it'
 
 
 def conform(main: Subgraph, sizes: SizeEnv, profile: Profile) -> Subgraph:
-    """Raises `LoweringError` with every op that the accelerator cannot run."""
+    """Return the subgraph in the ops, ranks and types that the accelerator takes.
+
+    Raises:
+        LoweringError: with every op that the accelerator cannot run.
+    """
     for node in main.nodes:
         if node.code == "RESHAPE":  # its shape is stated anew
             del node.inputs[1:]
     main.prune()
     if not main.outputs:
         raise LoweringError([Obstacle(Location(), "it returns no tensor for the GPU to compute")])
-    k, obstacles = Conformer(e := Emitter(sizes, profile)), []
+    e = Emitter(sizes, profile)
+    k = Conformer(e)
+    obstacles = []
     inputs = [e.parameter(port_dtype(old.dtype), port_shape(old.shape)) for old in main.inputs]
     try:
         for old, port in zip(main.inputs, inputs, strict=True):

@@ -30,11 +30,11 @@ def guard_shared_memory(subgraph: Subgraph, profile: Profile) -> Subgraph:
         for place, x in enumerate(node.inputs[: _WRITERS.get(node.code, 0)]):
             if readers[x] > 1 or not _views_a_needed_tensor(x, makers, data_readers):
                 continue
-            if profile.is_gpu or profile.is_integer:  # accelerators take no SHAPE
+            if profile.overwrite_guard == "SHAPE":
+                nodes.append(_second_reader(x, node))
+            else:
                 nodes.append(_copy(x, node, profile))
                 inputs[place] = nodes[-1].outputs[0]
-            else:
-                nodes.append(_second_reader(x, node))
         inner = {key: guard_shared_memory(each, profile) for key, each in node.subgraphs.items()}
         nodes.append(dataclasses.replace(node, inputs=inputs, subgraphs=inner))
     return Subgraph(subgraph.inputs, nodes, subgraph.outputs)
@@ -56,7 +56,7 @@ def _second_reader(x: Value, writer: Node) -> Node:
 
 
 def _copy(x: Value, writer: Node, profile: Profile) -> Node:
-    if profile.is_gpu:  # the one copy that the accelerator never merges into its neighbours
+    if profile.overwrite_guard == "TILE":
         once = Value(INT32, (x.rank,), data=np.ones(x.rank, INT32), constant=True, known_at_allocation=True)
         node = Node("TILE", [x, once], {}, writer.location)
     else:

@@ -214,7 +214,11 @@ def select(c: Legalizer, op: Op, where: View, x: View, y: View) -> View:
 def convert(c: Legalizer, op: Op, x: View) -> View:
     """Cast `x`. XNNPACK casts no integers, so a camera's bytes are dequantised with a scale of 1."""
     is_image = op.operands[0].element == UINT8 and op.results[0].element == FLOAT32 and x.value.rank > 2
-    if is_image and not c.e.profile.is_gpu and (value := dequantized(c, x.value, Grid(UINT8, 1.0, 0))):
+    if (
+        is_image
+        and c.e.profile.has_integer_kernels
+        and (value := dequantized(c, x.value, Grid(UINT8, 1.0, 0)))
+    ):
         return x.holding(value)
     return pointwise(c, lambda x: c.rounded(x, op.results[0].element), x)
 

@@ -5,21 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import sympy
 
-from lowering.ir import INT32, INT64, Location, LoweringError, Module, Obstacle, Unsupported
-from lowering.passes.chunks import collect_in_blocks
+from lowering.ir import INT32, INT64, Graph, Location, LoweringError, Module, Obstacle, Unsupported
 from lowering.passes.exactness import Exactness
-from lowering.passes.gelu import find_gelus
-from lowering.passes.groups import fold_groups
-from lowering.tflite.gpu.entry import conform
-from lowering.tflite.ir import fusion
 from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.ir.graph import Subgraph, Value
 from lowering.tflite.ir.kernels import first_late_node
-from lowering.tflite.legalize.complex_numbers import without_complex
 from lowering.tflite.legalize.legalizer import Legalizer
 from lowering.tflite.legalize.views import View
 from lowering.tflite.profiles import Profile
-from lowering.tflite.quant.spelling import respell
 from shape_inference import Condition, Requirement, all_of
 from shape_inference.conditions import Comparison, fold_condition
 
@@ -28,40 +21,48 @@ _OPPOSITES = {"==": "NOT_EQUAL", "!=": "EQUAL", "<=": "GREATER", "and": "LOGICAL
 _BAD_SIZES = "the input sizes are outside the declared ranges"
 
 
-def legalize(module: Module, profile: Profile, narrow: bool, keep_nan: bool) -> Subgraph:
-    """Raises `LoweringError` with every op that builtin ops cannot express."""
-    declared = module.sizes
-    # Builders add to the requirements what they cannot prove, and the program's own must not change.
-    sizes = declared.copy()
-    module = fold_groups(find_gelus(without_complex(module, sizes)), keeps_attention=True)
-    main = collect_in_blocks(module).main
-    c = Legalizer(sizes, profile, narrow, keep_nan)
-    e, c.exact = c.e, Exactness(main, results_matter=False).ops
+def legalize(
+    module: Module, profile: Profile, *, requirements: Sequence[Requirement], narrow: bool, keep_nan: bool
+) -> tuple[Subgraph, Emitter]:
+    """Return the module in LiteRT's builtin ops, and the emitter that made them.
+
+    The subgraph starts by checking its inputs against the Dims' ranges and `requirements`.
+
+    Raises:
+        LoweringError: with every op that builtin ops cannot express.
+    """
+    c = Legalizer(module.sizes, profile, narrow=narrow, keep_nan=keep_nan)
+    c.exact = Exactness(module.main, results_matter=False).ops
     try:
-        inputs = [e.parameter(c.storage_dtype(x.element), x.shape) for x in main.parameters]
-        c.inputs, c.results = inputs, main.results
-        _guard(e, inputs, declared.requirements)
-        pairs = zip(inputs, main.parameters, strict=True)
-        results = c.run(main, [View.plain(e.cast(value, c.compute_dtype(x.element))) for value, x in pairs])
-        outputs = []
-        for view, x in zip(results, main.results, strict=True):
-            e.location = x.op.location if x.op else Location()
-            outputs.append(e.cast(c.dense(view), c.storage_dtype(x.element)))
-        subgraph = e.finish(inputs, outputs)
-        if first_late_node(subgraph):
-            # A late op moves its result out of the caller's buffer, and Python cannot read it if it is empty.
-            subgraph = e.finish(inputs, [e.copy(x) for x in subgraph.outputs])
+        subgraph = _legalize_main(c, module.main, requirements)
     except Unsupported as error:
-        c.obstacles.append(Obstacle(e.location, error.reason, error.fix))
+        c.obstacles.append(Obstacle(c.e.location, error.reason, error.fix))
     if c.obstacles:
         raise LoweringError(c.obstacles)
-    fusion.fuse(e, subgraph)
-    if profile.is_integer:
-        return respell(subgraph, sizes, profile)
-    return conform(subgraph, sizes, profile) if profile.is_gpu else subgraph
+    return subgraph, c.e
 
 
-def _guard(e: Emitter, inputs: Sequence[Value], requirements: Sequence[Requirement]) -> None:
+def _legalize_main(c: Legalizer, main: Graph, requirements: Sequence[Requirement]) -> Subgraph:
+    e = c.e
+    inputs = [e.parameter(c.storage_dtype(x.element), x.shape) for x in main.parameters]
+    c.inputs = inputs
+    c.results = main.results
+    _check_input_sizes(e, inputs, requirements)
+    arguments = []
+    for value, x in zip(inputs, main.parameters, strict=True):
+        arguments.append(View.plain(e.cast(value, c.compute_dtype(x.element))))
+    outputs = []
+    for view, x in zip(c.run(main, arguments), main.results, strict=True):
+        e.location = x.op.location if x.op else Location()
+        outputs.append(e.cast(c.dense(view), c.storage_dtype(x.element)))
+    subgraph = e.finish(inputs, outputs)
+    if first_late_node(subgraph):
+        # A late op moves its result out of the caller's buffer, and Python cannot read it if it is empty.
+        subgraph = e.finish(inputs, [e.copy(x) for x in subgraph.outputs])
+    return subgraph
+
+
+def _check_input_sizes(e: Emitter, inputs: Sequence[Value], requirements: Sequence[Requirement]) -> None:
     """The bare runtime resizes any axis to anything, so the graph itself refuses what is not declared."""
     dims = e.sizes.read_dims(inputs)
     if not dims or not e.profile.has_checks:
@@ -69,13 +70,16 @@ def _guard(e: Emitter, inputs: Sequence[Value], requirements: Sequence[Requireme
     actual = e.concatenate([e.sizes.shape_of(x) for x in inputs if x.rank])
     expected = e.sizes.vector([size for x in inputs for size in x.shape])
     values = e.concatenate([e.reshape(value, [1]) for value in dims.values()])
-    spans = [e.env.dims[name].span for name in dims]
-    low, high = (e.integers(np.clip(ends, 0, _LARGEST_SIZE)) for ends in zip(*spans, strict=True))
+    spans = np.clip([e.env.dims[name].span for name in dims], 0, _LARGEST_SIZE)
+    low = e.integers(spans[:, 0])
+    high = e.integers(spans[:, 1])
+    # One comparison tests both `actual == expected` and `low <= values <= high`.
     smaller = e.concatenate([actual, expected, low, values])
     larger = e.concatenate([expected, actual, values, high])
     e.fail_if(e.binary("GREATER", smaller, larger), _BAD_SIZES)
     if requirements:
-        e.fail_if(_breaks(e, all_of(*(requirement.condition for requirement in requirements))), _BAD_SIZES)
+        conditions = [requirement.condition for requirement in requirements]
+        e.fail_if(_breaks(e, all_of(*conditions)), _BAD_SIZES)
     for name, value in dims.items():  # only from here on may the converter rely on the ranges
         least, most = e.env.dims[name].span
         value.span = (max(least, 0), min(most, _LARGEST_SIZE))

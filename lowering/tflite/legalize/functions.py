@@ -76,7 +76,7 @@ def _root(c: Legalizer, x: Value) -> Value:
 @handles("sqrt")
 def sqrt(c: Legalizer, op: Op, x: View) -> View:
     """Use a power where the last bit matters: XNNPACK's root of a square can be just too low."""
-    if op in c.exact and not c.e.profile.is_gpu:
+    if op in c.exact and c.e.profile.has_exact_power:
         return pointwise(c, lambda x: nan_where(c, c.e.binary("POW", x, 0.5), x), x)
     return pointwise(c, lambda x: _root(c, x), x)
 

@@ -56,7 +56,7 @@ def _pool(
     shape = windows.window_shape(e, image, spatial_windows, image.shape[3])
     if padding == windows.VALID:
         needs_fill = code == "MAX_POOL_2D" and image.span[0] < 0  # only a PAD with zeros stays in XNNPACK
-        lowest = np.finfo(image.dtype).min if e.profile.is_gpu else -math.inf  # a shader cannot spell -inf
+        lowest = -math.inf if e.profile.has_infinite_constants else np.finfo(image.dtype).min
         image = windows.padded(
             e, image, spatial_windows, e.constant(lowest, image.dtype) if needs_fill else None
         )
@@ -86,7 +86,7 @@ def pool(c: Legalizer, op: Op, x: View) -> View | None:
         image, spatial_windows = unpadded
     padding = windows.SAME if is_max and windows.pads_as_same(e, image, spatial_windows) else windows.VALID
     result = _pool(c, "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D", image, spatial_windows, padding)
-    if is_max and e.profile.is_gpu and image.span[0] < -_GPU_LIMIT:
+    if is_max and e.profile.clips_max_pool and image.span[0] < -_GPU_LIMIT:
         shrunk = _pool(c, "MAX_POOL_2D", e.binary("MUL", image, 1 / _GPU_SHRINKING), spatial_windows, padding)
         is_in_range = e.binary("GREATER", result, -_GPU_LIMIT)
         result = e.select(is_in_range, result, e.binary("MUL", shrunk, _GPU_SHRINKING))

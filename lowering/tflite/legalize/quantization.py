@@ -14,7 +14,9 @@ def _grid(c: Legalizer, dtype: np.dtype, x: View, scale: View, zero: View) -> Gr
     """Return the grid for LiteRT's own kernels, or None if the op must be computed in floats."""
     step = scale.value.number
     zero_point = zero.value.number
-    if c.e.profile.is_gpu or x.value.constant or step is None or zero_point is None or zero_point % 1:
+    if not c.e.profile.has_integer_kernels or x.value.constant:
+        return None
+    if step is None or zero_point is None or zero_point % 1:
         return None
     grid = Grid(dtype, step, int(zero_point))
     return grid if grid.is_valid else None

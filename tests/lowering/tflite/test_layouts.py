@@ -6,13 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hlo_export.conversion import targets
+from hlo_export.conversion.options import ConversionOptions
 from hlo_export.conversion.temporary import TemporaryFile
+from hlo_export.conversion.unit import Unit
+from hlo_export.interface.signature import Signature
 from lowering.ir import Builder, Module
 from lowering.library import activations, norms, resampling, scans, selection, windows
 from lowering.tflite import profiles
 from lowering.tflite.file import tables
 from lowering.tflite.ir.kernels import first_late_node
-from lowering.tflite.legalize.entry import legalize
 from shape_inference import DimRange, SizeEnv, evaluate, is_static, le, symbol
 from tests.harness import bare_litert
 
@@ -207,7 +210,8 @@ def test_a_random_chain_matches_pytorch(seed):
     chain = Chain(seed)
     graph = chain.build()
     names = [f"x{index}" for index in range(len(graph.parameters))]
-    main = legalize(Module.bare(graph, chain.b.sizes), profiles.CPU, narrow=False, keep_nan=True)
+    module = Module.bare(graph, chain.b.sizes)
+    main = Unit("chain", module, Signature.of(module), targets.CPU, ConversionOptions()).lowered().main
     assert first_late_node(main) is None
     entry = tables.Entry(main, chain.b.sizes, profiles.CPU, names, ["y"])
     file = TemporaryFile(tables.build_model({"serving_default": entry}, {}))

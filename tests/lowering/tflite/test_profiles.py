@@ -6,14 +6,17 @@ import pytest
 import torch
 
 from hlo_export import LoweringError
-from hlo_export.conversion.pipeline import Options, convert
+from hlo_export.conversion import targets
+from hlo_export.conversion.options import ConversionOptions
+from hlo_export.conversion.pipeline import convert
 from lowering.tflite.profiles import CPU
 from tests.harness import BATCH, SEQ, Case, assert_matches, f32
 from tests.harness.tables import MAYBE_EMPTY
 
 
 def ops_of(case, **changes):
-    model = convert({"main": case.export()}, Options(profile=dataclasses.replace(CPU, **changes)))
+    target = dataclasses.replace(targets.CPU, profile=dataclasses.replace(CPU, **changes))
+    model = convert({"main": case.export()}, ConversionOptions(), target)
     assert_matches(model(*case.inputs_at("max")), case.module(*case.inputs_at("max")))
     return model.report().ops
 
