@@ -45,7 +45,7 @@ conformance: $(DEV)/ready ## Run every OpInfo entry of PyTorch on XLA, TFLite an
 coverage: $(DEV)/ready tests/web/node_modules ## Run `test`, and report the lines that it misses in build/coverage/
 	OMP_NUM_THREADS=1 $(DEV)/bin/python $(PYTEST) --cov --cov-report term --cov-report html
 
-test-generated: $(DEV)/ready ## Run 300 random chains of ops and 300 random Python models, at every size
+test-generated: $(DEV)/ready ## Run 300 random models of each kind, such as chains of ops, handlers and state
 	$(DEV)/bin/python -m tests.generated
 
 test-models: $(DEV)/ready ## Run the transformers architectures on XLA and TFLite
