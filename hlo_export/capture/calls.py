@@ -9,6 +9,7 @@ from hlo_export.capture.assembly import Change, Outcome, input_values
 from hlo_export.capture.declarations import Declaration
 from hlo_export.capture.dependence import depends_on_values
 from hlo_export.capture.places import PLAIN
+from hlo_export.capture.session import Session
 from hlo_export.capture.snapshot import Contents, reachable
 from hlo_export.capture.state import CallState, StatePlan
 from hlo_export.capture.submodules import call_joined
@@ -18,7 +19,7 @@ from hlo_export.capture.tracing.numbers import Int
 from hlo_export.capture.tracing.path import Path
 from hlo_export.capture.tracing.signals import Refusal, Retrace
 from hlo_export.capture.tracing.tensors import Traced
-from hlo_export.capture.tracing.tracer import Session, Tracer
+from hlo_export.capture.tracing.tracer import Tracer
 from hlo_export.capture.tracing.unknown import Unknown
 from hlo_export.errors import CaptureError
 from lowering.aten.internals import SYMBOLIC_NUMBERS, pytree

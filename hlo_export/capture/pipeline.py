@@ -19,6 +19,7 @@ from hlo_export.capture.later_calls import LaterCalls
 from hlo_export.capture.leaves import CANNOT_TRACE, MODEL_FAILS, UNCONFIRMED, Leaf
 from hlo_export.capture.patches import Patches
 from hlo_export.capture.runs import Runs, conditions_on_dims
+from hlo_export.capture.session import Session
 from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.state import StatePlan
 from hlo_export.capture.stored import StoredTensors
@@ -26,7 +27,6 @@ from hlo_export.capture.substitutes import priming, swapping
 from hlo_export.capture.tracing import stock_layers
 from hlo_export.capture.tracing.guards import Constraint, Exploration, Guard
 from hlo_export.capture.tracing.observations import MODEL_HOOKS, TORCH_HOOKS
-from hlo_export.capture.tracing.tracer import Session
 from hlo_export.capture.tracing.watcher import Watcher
 from hlo_export.capture.variables import Variables
 from hlo_export.capture.weights import SharedWeights

@@ -17,10 +17,10 @@ from hlo_export.capture.eager import before_raw_write, undone
 from hlo_export.capture.leaves import Leaf
 from hlo_export.capture.places import Route
 from hlo_export.capture.samples import resized
+from hlo_export.capture.session import Session
 from hlo_export.capture.tracing import randomness
 from hlo_export.capture.tracing.call_log import Call, Point, Recorder
 from hlo_export.capture.tracing.guards import Exploration, Guard
-from hlo_export.capture.tracing.tracer import Session
 from hlo_export.capture.tracing.unknown import NotKnown
 from hlo_export.capture.tracing.watcher import paused
 from lowering.aten.internals import pytree

@@ -12,10 +12,9 @@ import sympy
 import torch
 
 from hlo_export.capture.internals import forbid_raw_memory
-from hlo_export.capture.patches import Patches
-from hlo_export.capture.snapshot import Snapshot
+from hlo_export.capture.session import Session
 from hlo_export.capture.tracing import loans
-from hlo_export.capture.tracing.fakes import Fakes, concrete, disagreement
+from hlo_export.capture.tracing.fakes import concrete, disagreement
 from hlo_export.capture.tracing.frames import users_line
 from hlo_export.capture.tracing.handlers import InvalidArguments
 from hlo_export.capture.tracing.history import History, Step
@@ -24,20 +23,21 @@ from hlo_export.capture.tracing.modes import Functions, Ops, TraceRecorder
 from hlo_export.capture.tracing.numbers import Bool, Flag, Float, Int, Number
 from hlo_export.capture.tracing.path import Path, copy_fields
 from hlo_export.capture.tracing.randomness import Generators
+from hlo_export.capture.tracing.seeded import drawn_now
 from hlo_export.capture.tracing.signals import CannotJoin, Refusal, Retrace, Signal, running
 from hlo_export.capture.tracing.tensors import Content, Traced
 from hlo_export.capture.tracing.text import Texts
-from hlo_export.capture.tracing.watcher import Watcher, paused
+from hlo_export.capture.tracing.watcher import paused
 from hlo_export.errors import LoweringError, Unsupported
 from lowering.aten import schemas
 from lowering.aten.context import Context
-from lowering.aten.dispatch import ITEMS, Dispatcher, Rules, require_dense
+from lowering.aten.dispatch import ITEMS, Dispatcher, require_dense
 from lowering.aten.fx.locations import GENERATED, is_users
 from lowering.aten.internals import SYMBOLIC_NUMBERS, OpOverload, expression_of, outside_modes
 from lowering.aten.refs import Ref, leaves_of, map_leaves, read_all, refer_to_all
 from lowering.aten.registry import aten
 from lowering.aten.rules.indexing.items import item
-from lowering.ir import Obstacle, RuntimeScalar, Tensor, dtypes, obstacle_from
+from lowering.ir import Obstacle, RuntimeScalar, Tensor, obstacle_from
 from shape_inference import Condition, Shape, SizeEnv, eq, evaluate, names_in, negate
 
 _CPU = torch.device("cpu")
@@ -45,24 +45,6 @@ _VIEW_OR_COPY = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to
 # These may return their operand itself, although their schemas do not say so.
 _PASS_ON = {"type_as", "conj_physical", "flatten", "positive", "real", *schemas.DROPOUTS}
 _PASS_ON |= {"atleast_1d", "atleast_2d", "atleast_3d"}
-
-
-@dataclasses.dataclass
-class Session:
-    """What all the traces of one export share."""
-
-    rules: Rules
-    patches: Patches
-    snapshot: Snapshot
-    watcher: Watcher
-    # Whether eager has taken the example's arguments, so that no op need be checked by itself.
-    trusts_example: bool = False
-    is_left_over: Callable[[torch.Tensor], bool] = lambda x: False  # by the first eager run
-    fakes: Fakes = dataclasses.field(default_factory=Fakes)
-
-    def instrument_what_ran(self) -> bool:
-        """Give hooks to each function that has run without. Return whether there was one."""
-        return any([self.patches.instrument(function) for function in self.watcher.take_functions()])  # noqa: C419
 
 
 @dataclasses.dataclass
@@ -302,7 +284,7 @@ class Tracer:
             results = self._placeholders(op, values)
         if before is not None and self.b.draws != draws:
             self.b.restore(before)
-            results = self._drawn_now(op, arguments, values)
+            results = drawn_now(self, op, arguments, values)
         elif not faults and self.b.draws == draws:
             self.history.note(op, values, leaves_of(read_all(results)))
         if targets:
@@ -366,32 +348,6 @@ class Tracer:
         for size in sizes:
             self.b.static(size, "")
         self._fakes.results(op, values, self.b.smallest_point())
-
-    def _drawn_now(self, op: OpOverload, arguments: Any, values: Any) -> Any:
-        """The model has seeded the generator, so each call gets the numbers that it gives here."""
-        written = [arguments[name] for name in schemas.written_arguments(op)]
-        ignored = [values["self"]] if op.overloadpacket.__name__.endswith("_like") else read_all(written)
-
-        def real(x: Any) -> Any:
-            if isinstance(x, sympy.Expr):
-                return self.b.static(x, "")
-            if isinstance(x, Tensor) and any(x is each for each in ignored):
-                return torch.empty([self.b.static(size, "") for size in x.shape], dtype=x.dtype)
-            known = self.history.value_of(x) if isinstance(x, Tensor) else x
-            if (known is None and x is not None) or isinstance(x, RuntimeScalar):
-                fix = "draw the numbers first, as with torch.rand, or leave out the seed"
-                raise self.b.refusal("the model seeds a random op whose arguments are not constants", fix)
-            return known
-
-        def constant(x: torch.Tensor) -> Ref:
-            ref = Ref(self.b.constant(dtypes.to_numpy(x.contiguous())))
-            self.history.know(ref.read(), x)
-            return ref
-
-        results = map_leaves(constant, schemas.call(op, map_leaves(real, values)))
-        for target, result in zip(written, leaves_of(results), strict=False):
-            target.write(result.read())
-        return written[0] if written else results
 
     def _call(self, op: OpOverload, given: dict[str, Any], arguments: Any) -> Any:
         """A rule that needs a plain float gets each that it can be, on a path of its own."""
