@@ -31,8 +31,8 @@ def _show_warning(message: Any, category: type, *where: Any, **more: Any) -> Non
 def running(traceback: bool) -> Iterator[None]:
     """Keep the libraries quiet, and turn any error into a few lines."""
     bars = {} if sys.stderr.isatty() else {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
-    for name, value in {**_QUIET, **bars}.items():
-        os.environ.setdefault(name, value)
+    added = {name: value for name, value in {**_QUIET, **bars}.items() if name not in os.environ}
+    os.environ.update(added)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         try:
@@ -47,6 +47,9 @@ def running(traceback: bool) -> Iterator[None]:
             summary = str(error).strip().partition("\n")[0]
             unexpected = f"{type(error).__name__}: {summary}\n  run again with --traceback to see where"
             raise click.ClickException(str(error) if isinstance(error, ExportError) else unexpected) from None
+        finally:
+            for name in added:  # the process goes on if it called the command as a function
+                os.environ.pop(name, None)
 
 
 def progress(doing: str) -> contextlib.AbstractContextManager[None]:

@@ -202,7 +202,14 @@ def test_progress_shows_on_a_terminal_and_a_pipe_is_quiet(folder):
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""
     screen, terminal = pty.openpty()
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    os.close(terminal)  # or else reading an empty screen would wait forever
     assert b"Running" in os.read(screen, 4096)
+
+
+def test_a_command_leaves_the_environment_as_it_was(folder, monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    result = CliRunner().invoke(main, ["run", str(folder / "net.tflite"), str(folder / "an image.npy")])
+    assert result.exit_code == 0 and "TQDM_DISABLE" not in os.environ
 
 
 def test_a_missing_extra_names_its_install_command(folder):
