@@ -6,6 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 from hlo_export import ShapeError, SizeLimitWarning, export_to_stablehlo
+from tests.harness import OLD_TORCH
 
 
 def reloaded(program):
@@ -41,7 +42,8 @@ def test_a_stack_of_stock_layers_serves_just_the_sizes_that_eager_does():
     model = nn.Sequential(*layers).eval()
     axes = {0: Dim.DYNAMIC(max=4), 2: Dim.DYNAMIC}
     program = export_to_stablehlo(torch.export.export(model, (torch.ones(2, 1, 20),), dynamic_shapes=(axes,)))
-    for x in (torch.randn(2, 1, 5), torch.randn(3, 1, 9)):
+    shortest = 9 if OLD_TORCH else 5  # where torch.export itself starts the range
+    for x in (torch.randn(2, 1, shortest), torch.randn(3, 1, 13)):
         torch.testing.assert_close(program(x), model(x))
     with pytest.raises(ShapeError):
         program(torch.ones(2, 1, 4))
