@@ -49,10 +49,9 @@ class _Undo(TorchDispatchMode):
                 data, gradient = x.data, x.grad if x.is_leaf else None
                 self._memory.append((x, data, gradient))
                 for each in (data, gradient):
+                    # An expanded tensor takes no write.
                     if each is not None and each.layout == torch.strided and 0 not in each.stride():
-                        self._unwritten.setdefault(storage_id(each), []).append(
-                            each
-                        )  # an expanded one takes no write
+                        self._unwritten.setdefault(storage_id(each), []).append(each)
         self._count = len(self._snapshot.tensors)
 
     @unlogged

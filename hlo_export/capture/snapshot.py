@@ -174,9 +174,6 @@ class Snapshot:
         """Return the route of one of `tensors`."""
         return self._tensor_routes[name]
 
-    def routes_to(self, value: Any) -> list[Route]:
-        return self._routes[id(value)]
-
     def current(self, name: str) -> Any:
         """Return what is now in the place of one of `tensors`."""
         return self.at(self._tensor_routes[name])

@@ -178,10 +178,6 @@ def float_to_array(value: float) -> np.ndarray:
     return storage.to_array(value)
 
 
-def float_from_array(array: np.ndarray) -> float:
-    return storage.from_array(array)
-
-
 def loaded_float(b: Path, stored: Tensor) -> RuntimeScalar:
     """The float in a tensor that `float_to_array` or `stored_float` filled."""
     name = sympy.Symbol("stored")

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import traceback
 from types import FrameType
 from typing import Any
 
@@ -41,12 +40,3 @@ def location_of(node: Any) -> Location:
     name = getattr(node.target, "__name__", str(node.target))
     op = str(node.target) if hasattr(node.target, "overloadpacket") else name
     return Location(op, *_innermost(node.meta.get("stack_trace") or ""))
-
-
-def innermost_line(error: BaseException) -> Location:
-    """Where the user's code was when PyTorch raised `error`."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    for frame, line in reversed(frames):
-        if is_users(frame.f_code.co_filename) and not is_ours(frame):
-            return Location("", source_file(frame), line)
-    return Location()
