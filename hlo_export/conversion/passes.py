@@ -9,6 +9,7 @@ from hlo_export.interface.coverage import Coverage, Limit
 from lowering.passes import chunks, gelu, groups, narrowing, python_floats, quantization, unroll
 from lowering.tflite import convolutions
 from lowering.tflite.convolutions import winograd
+from lowering.tflite.float64.removal import without_float64
 from lowering.tflite.gpu.entry import conform
 from lowering.tflite.ir import fusion, variables
 from lowering.tflite.legalize import complex_numbers, emptiness, entry
@@ -61,6 +62,13 @@ def drop_dynamic_rounding(unit: Unit) -> Unit:
 
 
 # On the module
+
+
+def remove_float64(unit: Unit) -> Unit:
+    """Fold, narrow or emulate the float64 inside a model, unless the options narrow all of it."""
+    if unit.options.narrow:
+        return unit
+    return replace(unit, module=without_float64(unit.module, unit.target.profile))
 
 
 def python_floats_in_float32(unit: Unit) -> Unit:

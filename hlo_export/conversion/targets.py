@@ -19,7 +19,7 @@ CPU = Target(
         passes.exclude_empty_inputs,
         passes.drop_dynamic_rounding,
     ),
-    module_passes=(),
+    module_passes=(passes.remove_float64,),
     choose_forms=late_shapes.pad_late_sizes,
     lowering_passes=(
         passes.split_complex_numbers,

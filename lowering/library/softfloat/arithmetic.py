@@ -102,6 +102,16 @@ def _count(flag: Tensor) -> Tensor:
     return flag.builder.convert(flag, INT64)
 
 
+def _bit_length(x: Tensor) -> Tensor:
+    b = x.builder
+    if not x.rank:
+        return b.reduce(_count(x >= b.constant(_POWERS)), "add", [0])
+    # That takes 63 times the memory. The exponent of a float32 tells it too, unless the cast rounds up.
+    field = quotient(b.convert(b.bitcast(b.convert(x, FLOAT32), INT32), INT64), 2**23)
+    top = b.maximum(field - 127, 0)
+    return top + _count(x >= power_of_two(top))
+
+
 def _shifted_to_odd(x: Tensor, bits: Tensor | int) -> Tensor:
     unit = 2 ** (bits + 1) if isinstance(bits, int) else power_of_two(bits + 1)
     return 2 * quotient(x, unit) + _count(modulo(x, unit) > 0)
@@ -127,9 +137,7 @@ def select(where: Tensor, x: Double, y: Double) -> Double:
 
 def _normalized(x: Double, bits: int) -> Double:
     """The same number with a significand of that many bits, unless it is 0."""
-    b, axis = x.builder, x.significand.rank
-    length = b.reduce(_count(b.unsqueeze(x.magnitude, axis) >= b.constant(_POWERS)), "add", [axis])
-    spare = bits - length
+    spare = bits - _bit_length(x.magnitude)
     return Double(x.significand * power_of_two(spare), x.exponent - spare, x.is_nan)
 
 
@@ -348,9 +356,18 @@ def fmod(x: Double, y: Double) -> Double:
         return [modulo(rest * power_of_two(b.minimum(bits, 10)), divisor), bits - 10]
 
     start = [modulo(x.magnitude, divisor), b.select(is_undefined, 0, x.exponent - y.exponent)]
-    rest, _ = b.while_loop(start, lambda rest, bits: bits > 0, bring_down)
+    rest, _ = b.while_loop(start, lambda rest, bits: b.reduce(bits > 0, "or", range(bits.rank)), bring_down)
     result = rounded(Double(rest, y.exponent, x.is_nan)).with_sign(x.is_negative)
     return select(x.exponent < y.exponent, x, result).or_nan(y.is_nan | is_undefined)
+
+
+def signed_power(x: Double, y: Double, size: Double) -> Double:
+    """`x ** y`, given that `size` is `abs(x) ** y`."""
+    b, one, count = x.builder, constant(x.builder, 1), quarters(y)
+    is_odd = b.eq(modulo(count, 8), 4) & y.is_below(53)
+    is_complex = x.is_negative & ~x.is_zero & ~x.is_infinite & (modulo(count, 4) > 0)
+    result = size.with_sign(x.is_negative & is_odd).or_nan(x.is_nan | y.is_nan | is_complex)
+    return select((y.is_zero & ~y.is_nan) | compare("EQ", x, one), one, result)
 
 
 def _signs_differ(rest: Double, y: Double) -> Tensor:

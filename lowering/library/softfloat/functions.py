@@ -183,16 +183,10 @@ def log10(x: Double) -> Double:
 
 @composite
 def power(x: Double, y: Double) -> Double:
-    b, one = x.builder, constant(x.builder, 1)
+    one = constant(x.builder, 1)
     size, logarithm = arithmetic.absolute(x), _log2(x)
     result = _exp2(_times(y, logarithm), arithmetic.multiply(y, _logarithm(size, logarithm)))
-    result = select(arithmetic.compare("EQ", size, one), one, result)
-
-    quarters = arithmetic.quarters(y)
-    is_odd = b.eq(modulo(quarters, 8), 4) & y.is_below(53)
-    is_complex = x.is_negative & ~x.is_zero & ~x.is_infinite & (modulo(quarters, 4) > 0)
-    result = result.with_sign(x.is_negative & is_odd).or_nan(x.is_nan | y.is_nan | is_complex)
-    return select((y.is_zero & ~y.is_nan) | arithmetic.compare("EQ", x, one), one, result)
+    return arithmetic.signed_power(x, y, select(arithmetic.compare("EQ", size, one), one, result))
 
 
 @composite

@@ -131,7 +131,7 @@ def test_all_that_has_no_kernel_is_reported_with_its_op_and_line():
         return wide.sin(), wide.cumsum(0)
 
     with pytest.raises(LoweringError) as caught:
-        to_tflite(export(fn, torch.randn(3, 2), {0: BATCH}))
+        to_tflite(export(fn, torch.randn(3, 2, dtype=torch.float64), {0: BATCH}))
     assert [obstacle.op for obstacle in caught.value.obstacles] == ["aten.sin.default", "aten.cumsum.default"]
     for part in ("test_graph_quality.py", "return wide.sin()", "float64", "narrow_64bit=True"):
         assert part in str(caught.value)
