@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hlo_export.capture.tracing.frames import users_line
+from hlo_export.capture.tracing.internals import is_transformed
 from hlo_export.capture.tracing.literals import is_symbolic, tensor_from
 from hlo_export.capture.tracing.numbers import Number
 from lowering.aten.internals import SYMBOLIC_NUMBERS
@@ -21,7 +22,9 @@ _SIGNED = torch.int8, torch.int16, torch.int32, torch.int64
 
 
 def _position(part: Any) -> Any:
-    is_scalar = torch.is_tensor(part) and part.ndim == 0 and part.dtype in _SIGNED
+    is_scalar = (
+        torch.is_tensor(part) and part.ndim == 0 and part.dtype in _SIGNED and not is_transformed(part)
+    )
     return part.item() if is_scalar else part
 
 

@@ -8,9 +8,11 @@ import torch
 
 from hlo_export.capture.internals import HigherOrderOperator, below_autograd
 from hlo_export.capture.tracing import control_flow
+from hlo_export.capture.tracing.batching import flex_attention
 from hlo_export.capture.tracing.call_log import ANY, Formula, Recorder, TensorUse
 from hlo_export.capture.tracing.functions import SUBSTITUTES
 from hlo_export.capture.tracing.handlers import InvalidArguments, eager_error
+from hlo_export.capture.tracing.internals import CUSTOM_FUNCTION
 from hlo_export.capture.tracing.numbers import Float, Int
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.unknown import Unknown
@@ -29,6 +31,8 @@ class Ops(TorchDispatchMode):
         self._tracer = tracer
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.to.dtype and not isinstance(args[0], torch.Tensor):  # as `torch.vmap` casts a number
+            op, args, kwargs = aten.scalar_tensor.default, args[:1], {"dtype": args[1]}
         if op.namespace == "profiler" or op is aten._has_compatible_shallow_copy_type.default:
             return op(*args, **(kwargs or {}))
         return self._tracer.apply(op, *args, **(kwargs or {}))
@@ -42,8 +46,8 @@ class Functions(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer = self._tracer
         kwargs = kwargs or {}
-        if isinstance(func, HigherOrderOperator):
-            return control_flow.call(tracer, self, func, args, kwargs)
+        if isinstance(func, HigherOrderOperator) and func.name() != CUSTOM_FUNCTION:
+            return self._higher_order(func, args, kwargs)
         with paused():
             leaves = leaves_of((args, kwargs))
             if (unknown := next((x for x in leaves if isinstance(x, Unknown)), None)) is not None:
@@ -58,6 +62,12 @@ class Functions(torch.overrides.TorchFunctionMode):
             if (call := tracer.recorder.call(getattr(func, "__name__", ""), arguments, result)) is not None:
                 tracer.b.progress.log.append(call)
         return result
+
+    def _higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.name() == "flex_attention":
+            with self:
+                return flex_attention(*args, **kwargs)
+        return control_flow.call(self._tracer, self, op, args, kwargs)
 
     def _call(self, func: Any, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
         tracer = self._tracer

@@ -82,4 +82,4 @@ CASES = {
     "membership": Case(lambda x, y: (torch.isin(x, y), torch.isin(x, 3, invert=True)), DIVIDENDS, DIVISORS),
 }
 
-test_matches_eager = table(CASES, {"float64": "LiteRT has no float64 arithmetic"})
+test_matches_eager = table(CASES)
