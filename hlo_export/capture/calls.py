@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from hlo_export.capture import backward, gradients
 from hlo_export.capture.assembly import Change, Outcome, input_values
 from hlo_export.capture.declarations import Declaration
 from hlo_export.capture.dependence import depends_on_values
-from hlo_export.capture.places import PLAIN
+from hlo_export.capture.internals import views_by_replay
+from hlo_export.capture.places import PLAIN, name_of
 from hlo_export.capture.session import Session
 from hlo_export.capture.snapshot import Contents, reachable
 from hlo_export.capture.state import CallState, StatePlan
@@ -62,7 +64,7 @@ class Caller:
         leaves = [_argument(tracer, *pair) for pair in zip(inputs, self.declared.leaves, strict=True)]
         refs = {i: x.content.ref for i, x in enumerate(leaves) if isinstance(x, Traced)}
         tracer.log("input", (), leaves)
-        if b.exploration.joins_submodules:
+        if b.exploration.joins_submodules and not self.session.autograd.is_used:  # a join has no gradient
             tracer.call_module = call_joined(self.model, tracer)
         result = call_forward(self.model, tracer, *self.declared.call(leaves))
         b.end_probe()
@@ -77,8 +79,13 @@ class Caller:
             state |= self.plan.variables.store(tracer, variables)
         except CaptureError as error:
             raise Refusal(error) from None
+        if self.session.autograd.is_used:
+            tracer.recording.check_state(state, self._kept())
         if tracer.memory.used_faults:
             raise Refusal(tracer.failure())
+        for route in (route for route in changes if route[-1:] == (gradients.HOOK_COUNT,)):
+            reason = f"each call adds a hook to {name_of(route)}, or removes one"
+            raise Refusal(CaptureError(f"{reason}\n  fix: register it once, before the export"))
         for route in changes.keys() & self.plan.refused.keys():
             raise Refusal(self.plan.refused[route])
         if b.draws and tracer.generators.is_seeded(torch.default_generator):
@@ -111,6 +118,12 @@ class Caller:
             described,
         )
 
+    def _kept(self) -> list[Any]:
+        """Return what is now in the places of the state."""
+        snapshot = self.session.snapshot
+        carried = [snapshot.at(route) for route in self.plan.variables.routes]
+        return [*map(snapshot.current, self.plan.names), *pytree.tree_leaves(carried)]
+
     def _described(self, tracer: Tracer, value: Any) -> Change:
         parts = list(reachable(value, self.session.snapshot))
         is_table = isinstance(value, Contents) and isinstance(value.value, dict)
@@ -125,7 +138,12 @@ class Caller:
 
 def call_forward(model: torch.nn.Module, tracer: Tracer, args: Any, kwargs: Any) -> Any:
     """Call the model. The frames below this one are the model's; see `frames.ENTRY`."""
-    with torch.no_grad(), tracer.active():
+    with (
+        torch.set_grad_enabled(tracer.session.autograd.is_on),
+        backward.intercepted(tracer.recording.run_backward),
+        views_by_replay(True),
+        tracer.active(),
+    ):
         return tracer.run_model_code(lambda: model(*args, **kwargs))
 
 
@@ -133,7 +151,8 @@ def _argument(tracer: Tracer, value: Any, example: Any) -> Any:
     if not isinstance(value, Tensor):
         return tracer.number(value)
     step = Step(value.dtype, value.shape, order=memory_order(example))
-    return tracer.wrap(Ref(value), step, example.device)
+    x = tracer.wrap(Ref(value), step, example.device)
+    return x.requires_grad_(example.requires_grad and tracer.session.autograd.is_used)
 
 
 def _has_sizes(result: Any) -> bool:

@@ -55,7 +55,9 @@ def _marked(leaves: Sequence[Any], markers: Sequence[Any]) -> list[Any]:
 
 
 def _own_object(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, torch.Tensor) else _Int(leaf) if type(leaf) is int else leaf
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().requires_grad_(leaf.requires_grad)
+    return _Int(leaf) if type(leaf) is int else leaf
 
 
 def declare(

@@ -1,17 +1,21 @@
 """What a value of a trace was computed from."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 
 from hlo_export.capture.tracing.numbers import Extreme
 from hlo_export.capture.tracing.tensors import Traced
-from hlo_export.capture.tracing.tracer import Tracer
 from lowering.aten.internals import SYMBOLIC_NUMBERS, expression_of
 from lowering.ir import RuntimeScalar, Tensor, inputs_of
 from shape_inference import names_in
 from shape_inference.conditions import condition_names
+
+if TYPE_CHECKING:
+    from hlo_export.capture.tracing.tracer import Tracer
 
 
 def depends_on_values(

@@ -5,16 +5,18 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
-from hlo_export.capture.internals import without_torch_function
+from hlo_export.capture import backward
+from hlo_export.capture.internals import set_version, version_of, without_torch_function
 from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.watcher import Watcher
 from lowering.aten import schemas
-from lowering.aten.internals import OpOverload, TorchDispatchMode, storage_id
+from lowering.aten.internals import OpOverload, TorchDispatchMode, pytree, storage_id
 from lowering.aten.refs import leaves_of
 
 # A trace sets flags of the whole process, and it and an eager run both change the model for a while.
@@ -37,7 +39,7 @@ class _Undo(TorchDispatchMode):
         self._snapshot = snapshot
         self._count = 0  # of the snapshot's tensors, which grow as more of the model's code runs
         self._unwritten: dict[Any, list[torch.Tensor]] = {}
-        self._memory: list[tuple[torch.Tensor, torch.Tensor, Any]] = []  # each with its data and gradient
+        self._memory: list[tuple[torch.Tensor, torch.Tensor, int]] = []  # each with its data and version
         self._saved: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._watch_new_tensors()
 
@@ -47,7 +49,7 @@ class _Undo(TorchDispatchMode):
                 if x.layout != torch.strided or x.is_nested or torch.nn.parameter.is_lazy(x):
                     continue
                 data, gradient = x.data, x.grad if x.is_leaf else None
-                self._memory.append((x, data, gradient))
+                self._memory.append((x, data, version_of(x)))
                 for each in (data, gradient):
                     # An expanded tensor takes no write.
                     if each is not None and each.layout == torch.strided and 0 not in each.stride():
@@ -73,11 +75,10 @@ class _Undo(TorchDispatchMode):
         for data, values in self._saved:
             with torch.inference_mode(data.is_inference()):
                 data.copy_(values)
-        for x, data, gradient in self._memory:
+        for x, data, version in self._memory:
             if not x.is_meta and not x.is_set_to(data):
                 x.data = data
-            if x.is_leaf and x.grad is not gradient:
-                x.grad = gradient
+            set_version(x, version)
 
 
 _open: list[_Undo] = []  # under MODEL_LOCK
@@ -104,12 +105,69 @@ def undone(snapshot: Snapshot, run_op: Callable[..., Any] = operator.call) -> It
 
 
 @contextlib.contextmanager
-def scratch_state(model: torch.nn.Module) -> Iterator[Snapshot]:
+def scratch_state(model: Any, on_function: Callable[[FrameType], None] | None = None) -> Iterator[Snapshot]:
     """Run `model` for inference, and leave it and the random generators as they were."""
+
+    def on_first_call(frame: FrameType) -> None:
+        snapshot.add_globals(frame)
+        if on_function is not None:
+            on_function(frame)
+
     with (
         MODEL_LOCK,
         contextlib.closing(Snapshot(model)) as snapshot,
         undone(snapshot),
-        Watcher(snapshot.add_globals, finds_functions=False).watching(),
+        Watcher(on_first_call, finds_functions=False).watching(),
     ):
         yield snapshot
+
+
+class AsExported:
+    """Calls a model with autograd on or off, as an export of it does. Its first call finds out which."""
+
+    def __init__(self, example: Any) -> None:
+        """The inputs that need a gradient in the `example`, which is `(args, kwargs)` or None, get one."""
+        self._example = example
+        self._use: backward.AutogradUse | None = None
+
+    def call(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._use is None:
+            self._use = backward.AutogradUse()
+            self._use.choose(lambda: self._trial(model, (args, kwargs)))
+        use = self._use
+
+        def run_backward(request: backward.Pass) -> Any:
+            if not use.is_used:  # on a path that the first call did not take
+                use.is_used = use.is_on = True
+            return request.run()
+
+        return self._run(model, (args, kwargs), run_backward)
+
+    def _run(self, model: Callable[..., Any], arguments: Any, run_backward: Any) -> Any:
+        assert self._use is not None
+        if self._use.is_used and self._example is not None:
+            for x, like in zip(*map(pytree.tree_leaves, (arguments, self._example)), strict=False):
+                if (
+                    torch.is_tensor(like)
+                    and like.requires_grad
+                    and torch.is_tensor(x)
+                    and x.is_floating_point()
+                ):
+                    x.requires_grad_()
+        with torch.set_grad_enabled(self._use.is_on), backward.intercepted(run_backward):
+            return model(*arguments[0], **arguments[1])
+
+    def _trial(self, model: Callable[..., Any], arguments: Any) -> backward.Trial:
+        functions: list[CodeType] = []
+        passes: list[backward.Pass] = []
+
+        def run_backward(request: backward.Pass) -> Any:
+            passes.append(request)
+            return request.run()
+
+        with scratch_state(model, lambda frame: functions.append(frame.f_code)):
+            try:
+                self._run(model, pytree.tree_map_only(torch.Tensor, torch.clone, arguments), run_backward)
+            except Exception:
+                return backward.Trial(True, bool(passes), functions)
+        return backward.Trial(False, bool(passes), functions)

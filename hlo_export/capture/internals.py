@@ -35,6 +35,17 @@ FAKE_TENSOR_LOG = fake_tensor.log  # it logs each error before raising it
 CAUSAL_MASK_TEST = "_detect_is_causal_mask"  # a function of `transformer_layers`
 CHECK_PREFIX = "_check"  # of `torch._check` and its kin
 CONTROL_FLOW_FOLDER = "_higher_order_ops"
+FUNCTORCH_FOLDER = "_functorch"
+FOREACH_PREFIX = "_foreach_"  # of `torch._foreach_add` and its kin
+RUN_BACKWARD = "_engine_run_backward"  # the function of `torch.autograd` that starts each backward pass
+MAKE_OPTIMIZER_STATE = "_init_group"  # a method of each of PyTorch's optimisers
+views_by_replay = torch.autograd._force_original_view_tracking  # and not by strides, which stand-ins lack
+# They take `_foreach_` functions for plain tensors, and a loop for stand-ins.
+GRADIENT_CLIPPERS = (
+    torch.nn.utils.get_total_norm,
+    torch.nn.utils.clip_grads_with_norm_,
+    torch.nn.utils.clip_grad_value_,
+)
 TRACING_PACKAGES = ("torch.fx", "torch.export", "torch._subclasses", "torch._dynamo", "torch._ops")
 SUBMODULE_TABLE = "_modules"
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and `forward`
@@ -63,6 +74,24 @@ def run_hooks_of_failure(module: torch.nn.Module, args: Any, kwargs: Any) -> Non
         given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
         with contextlib.suppress(Exception):
             module._forward_hooks[key](module, *given, None)
+
+
+def gradient_hooks(x: torch.Tensor) -> list[dict[int, Any]]:
+    return [table for table in (x._backward_hooks, x._post_accumulate_grad_hooks) if table]
+
+
+def version_of(x: torch.Tensor) -> int:
+    """The count of its writes, by which autograd notices that a tensor which it saved has changed."""
+    return 0 if x.is_inference() else torch.Tensor._version.__get__(x)  # type: ignore[attr-defined]
+
+
+def set_version(x: torch.Tensor, version: int) -> None:
+    if version_of(x) != version:
+        torch._C._autograd._unsafe_set_version_counter((x,), (version,))
+
+
+def is_view_of_another(x: torch.Tensor) -> bool:
+    return torch.Tensor._is_view(x)
 
 
 def guard_sources(program: torch.export.ExportedProgram) -> list[str]:

@@ -20,7 +20,7 @@ from hlo_export.capture.caches import Changes
 from hlo_export.capture.calls import Caller
 from hlo_export.capture.exploration import explore, traced
 from hlo_export.capture.leaves import Leaf
-from hlo_export.capture.places import ABSENT, Route, entries, leads_through, name_of, refill
+from hlo_export.capture.places import ABSENT, Route, TensorKey, entries, leads_through, name_of, refill
 from hlo_export.capture.runs import Runs
 from hlo_export.capture.snapshot import Contents, Snapshot
 from hlo_export.capture.tracing.frames import is_model_file, model_stack
@@ -176,7 +176,7 @@ class LaterCalls:
                 cached = caches.candidates(changes, self.exploration, leaves, self.runs)
             if route not in cached:  # and so, most likely, are those of the same name in other layers
                 others = (each for each in unknown if each != route and each not in cached)
-                return [route, *(each for each in others if each[-1] == route[-1])]
+                return [route, *(each for each in others if _are_alike(each[-1], route[-1]))]
             numbers = [each for each in caches.bare_numbers(cached, changes) if each not in self._tested]
             if route in numbers:
                 self._optional.update(numbers)  # to carry them is exact, where a cache is only tried out
@@ -239,6 +239,10 @@ class LaterCalls:
             )
         finally:
             self.caller.before_call = None
+
+
+def _are_alike(key: Any, other: Any) -> bool:
+    return key == other or type(key) is type(other) is TensorKey
 
 
 def _is_unset(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """The places in which an object keeps other objects, and how to read and assign them.
 
-They are attributes, slots, items, cells, class attributes and globals. What an object only refers to, as a
-partial does to its arguments, can be read but not assigned.
+They are attributes, slots, items, cells, class attributes, globals and a tensor's gradient. What an object
+only refers to, as a partial does to its arguments, can be read but not assigned.
 """
 
 import array
@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hlo_export.capture import gradients
 from hlo_export.capture.internals import MODULE_TABLES, TRACING_PACKAGES, inner_tensors
 from hlo_export.capture.tracing import randomness
 from hlo_export.capture.tracing.frames import is_installed, is_model_file, is_the_users
@@ -69,6 +70,18 @@ class Globals:
                 is_own = is_the_users(vars(value).get("__file__") or "<frozen >")
                 found[name] = Globals(vars(value), self.names, is_library=False) if is_own else None
         return found
+
+
+@dataclass(frozen=True)
+class TensorKey:
+    """A tensor as the key of a dict, as in an optimiser's state. Its own `==` would compare its values."""
+
+    identity: int
+    tensor: torch.Tensor = dataclasses.field(compare=False, repr=False)
+    name: str = dataclasses.field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def globals_of(code: types.CodeType, scope: dict[str, Any]) -> Globals:
@@ -129,7 +142,9 @@ def is_a(value: Any, kinds: Any) -> bool:
 def entries(holder: Any) -> Mapping[Any, Any]:
     """Return what can be assigned in `holder`."""
     if is_a(holder, dict):
-        return holder
+        if not is_a(next(dict.__iter__(holder), None), torch.Tensor):
+            return holder
+        return {TensorKey(id(key), key) if is_a(key, torch.Tensor) else key: x for key, x in holder.items()}
     if is_a(holder, torch.nn.Module):
         return attributes_of(holder)
     if is_a(holder, (tuple, *SEQUENCES)):
@@ -144,7 +159,9 @@ def entries(holder: Any) -> Mapping[Any, Any]:
     if is_a(holder, type):
         own = vars(holder).items() if is_the_users_class(holder) else ()
         return {name: value for name, value in own if not name.startswith(("__", "_abc_"))}
-    if is_a(holder, torch.Tensor) or _is_off_limits(type(holder)):
+    if is_a(holder, torch.Tensor):
+        return gradients.entries_of(holder)
+    if _is_off_limits(type(holder)):
         return {}
     found = attributes_of(holder)
     for name, member in _slots(type(holder)).items():
@@ -158,7 +175,7 @@ def children(holder: Any) -> Mapping[Any, Any]:
     if is_a(holder, Globals):
         return holder.children()
     if is_a(holder, torch.Tensor):
-        return inner_tensors(holder)
+        return {**inner_tensors(holder), **gradients.hooks_of(holder)}
     if is_a(holder, types.MethodType):
         return {"": holder.__self__, "__func__": holder.__func__}
     if is_a(holder, types.FunctionType):
@@ -194,6 +211,8 @@ def assign(holder: Any, key: Any, value: Any) -> None:
     """It goes around the holder's own methods, which may refuse or do more. `ABSENT` deletes."""
     if isinstance(holder, SEQUENCES):
         holder[key] = value
+    elif isinstance(holder, torch.Tensor):
+        gradients.assign(holder, key, value)
     elif isinstance(holder, types.CellType):
         holder.cell_contents = value
     elif isinstance(holder, type):
@@ -203,6 +222,7 @@ def assign(holder: Any, key: Any, value: Any) -> None:
     else:
         table = holder if isinstance(holder, dict) else attributes_of(holder)
         table = holder.scope if isinstance(holder, Globals) else table
+        key = key.tensor if isinstance(key, TensorKey) else key
         base: Any = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
         base.__delitem__(table, key) if value is ABSENT else base.__setitem__(table, key, value)
 
@@ -225,7 +245,7 @@ def refill(holder: Any, items: Mapping[Any, Any]) -> None:
 
 
 def name_of(route: Route) -> str:
-    keys = [key for key in route if isinstance(key, str | int) and key not in MODULE_TABLES]
+    keys = [key for key in route if isinstance(key, str | int | TensorKey) and key not in MODULE_TABLES]
     return ".".join(str(key) for key in keys if key != "" and not str(key).startswith("__"))
 
 
@@ -244,6 +264,8 @@ def parts_of_key(key: Any) -> Collection[Any] | None:
 
 
 def is_plain_key(key: Any) -> bool:
+    if type(key) is TensorKey:
+        return True
     if type(key) not in PLAIN and (parts := parts_of_key(key)) is not None:
         return all(map(is_plain_key, parts))
     return not isinstance(key, SYMBOLIC_NUMBERS) and not (isinstance(key, str) and TOKEN.search(key))

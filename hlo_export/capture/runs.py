@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from hlo_export.capture import backward
 from hlo_export.capture.declarations import Declaration
 from hlo_export.capture.dry_run import DryRun, NeedsValues
 from hlo_export.capture.eager import before_raw_write, undone
@@ -19,7 +20,7 @@ from hlo_export.capture.places import Route
 from hlo_export.capture.samples import resized
 from hlo_export.capture.session import Session
 from hlo_export.capture.tracing import randomness
-from hlo_export.capture.tracing.call_log import Call, Point, Recorder
+from hlo_export.capture.tracing.call_log import Call, Point, Recorder, unlogged
 from hlo_export.capture.tracing.guards import Exploration, Guard
 from hlo_export.capture.tracing.unknown import NotKnown
 from hlo_export.capture.tracing.watcher import paused
@@ -44,6 +45,7 @@ class Run:
     changes: Mapping[Route, Any]
     is_flawless: bool = False  # no call of PyTorch's has failed in it, not even one that the model caught
     recorder: Recorder = dataclasses.field(default_factory=lambda: Recorder(()))
+    differentiates: bool = False
 
     def has_left(self, x: torch.Tensor) -> bool:
         """Whether `x` holds values from this run's inputs."""
@@ -64,11 +66,12 @@ class _Logging(torch.overrides.TorchFunctionMode):
         self._recorder = recorder
         self.calls: list[Call] = []
         self.has_failed = False
+        self.differentiates = False
         self._steps = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _ONLY_ASK:
+        if name in _ONLY_ASK or any(func is each for each in backward.STARTS):
             return func(*args, **(kwargs or {}))
         self._step()
         if name == "while_loop":  # whose rounds call nothing here
@@ -84,6 +87,11 @@ class _Logging(torch.overrides.TorchFunctionMode):
                 raise
             self.note(name, arguments, result)
         return result
+
+    @unlogged
+    def run_backward(self, request: backward.Pass) -> Any:
+        self.differentiates = True
+        return request.run()
 
     def _step(self, count: int = 1) -> None:
         self._steps += count
@@ -111,12 +119,14 @@ class Runs:
         self._session = session
         self.snapshot = session.snapshot
         self._runs: dict[tuple[int, ...], Run] = {}
+        self._has_chosen_autograd = False
         self.example = {name: dim.example or 0 for name, dim in declared.dims.items()}
 
     def inputs(self, point: Point, seed: int = 0) -> list[Any]:
         """Return a leaf for each of the example's. With the seed 0, at its sizes, they have its values."""
         generator = torch.Generator().manual_seed(seed)
-        leaves = []
+        is_used = self._session.autograd.is_used
+        leaves: list[Any] = []
         for leaf, shape in zip(self.declared.leaves, self.declared.shapes, strict=True):
             sizes = [evaluate(size, point) for size in shape or ()]
             if not isinstance(leaf, torch.Tensor):
@@ -125,11 +135,19 @@ class Runs:
                 leaves.append(leaf.clone())
             else:
                 leaves.append(resized(leaf, sizes, generator).to(leaf.device))
+            if isinstance(leaf, torch.Tensor):
+                leaves[-1] = leaves[-1].detach().requires_grad_(leaf.requires_grad and is_used)
         return leaves
 
     def call(self, leaves: Sequence[Any], log: _Logging | None = None) -> Any:
         """Call the model as it is now. The caller undoes what that changes."""
-        with warnings.catch_warnings(action="ignore"), log or _Logging(Recorder(())):
+        log = log or _Logging(Recorder(()))
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.set_grad_enabled(self._session.autograd.is_on),
+            backward.intercepted(log.run_backward),
+            log,
+        ):
             try:
                 return call_forward(self.model, *self.declared.call(leaves))
             except _Endless:
@@ -137,7 +155,10 @@ class Runs:
 
     def at(self, point: Point, in_full: bool = False) -> Run:
         """Return the run at `point`. Unless it must be `in_full`, an earlier one or a dry one will do."""
-        key = tuple(point[name] for name in self.example)
+        if not self._has_chosen_autograd:
+            self._has_chosen_autograd = True
+            self._session.autograd.choose(self._trial)
+        key = self._key(point)
         if not in_full and key not in self._runs:
             with contextlib.suppress(NeedsValues):
                 if (run := self._run(point, DryRun())).error is None:
@@ -146,9 +167,18 @@ class Runs:
             self._runs[key] = self._run(point, operator.call)
         return self._runs[key]
 
+    def _key(self, point: Point) -> tuple[int, ...]:
+        use = self._session.autograd
+        return use.is_used, use.is_on, *(point[name] for name in self.example)
+
+    def _trial(self) -> backward.Trial:
+        run = self.at(self.example)
+        functions = {id(code): code for call in run.calls for code in call.stack}
+        return backward.Trial(run.error is not None, run.differentiates, functions.values())
+
     def again(self, point: Point) -> Run:
         """Return a new run of the same sort as the first at `point`."""
-        del self._runs[tuple(point[name] for name in self.example)]
+        del self._runs[self._key(point)]
         return self.at(point)
 
     def succeeds_at(self, point: Point) -> bool:
@@ -170,9 +200,9 @@ class Runs:
                 with self._session.watcher.watching():
                     result = self.call(leaves, log)
             except Exception as error:
-                return Run(log.calls, error, {})
+                return Run(log.calls, error, {}, differentiates=log.differentiates)
             log.note("return", recorder.all_described(pytree.tree_leaves(result)), ())
-            return Run(log.calls, None, snapshot.changes(), is_flawless=not log.has_failed, recorder=recorder)
+            return Run(log.calls, None, snapshot.changes(), not log.has_failed, recorder, log.differentiates)
 
     def is_affordable(self, point: Point) -> bool:
         shapes = [shape for shape in self.declared.shapes if shape]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from hlo_export.capture.backward import AutogradUse
 from hlo_export.capture.patches import Patches
 from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing.fakes import Fakes
@@ -22,6 +23,7 @@ class Session:
     trusts_example: bool = False
     is_left_over: Callable[[torch.Tensor], bool] = lambda x: False  # by the first eager run
     fakes: Fakes = dataclasses.field(default_factory=Fakes)
+    autograd: AutogradUse = dataclasses.field(default_factory=AutogradUse)
 
     def instrument_what_ran(self) -> bool:
         """Give hooks to each function that has run without. Return whether there was one."""

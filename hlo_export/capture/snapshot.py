@@ -1,6 +1,7 @@
 """All that a model can reach and `forward` may change, as it was before a call."""
 
 import collections
+import contextlib
 import operator
 import types
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,8 @@ import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from hlo_export.capture.internals import MODULE_TABLES
+from hlo_export.capture import gradients, optimizers
+from hlo_export.capture.internals import MODULE_TABLES, without_torch_function
 from hlo_export.capture.places import (
     ABSENT,
     ATOMS,
@@ -22,6 +24,7 @@ from hlo_export.capture.places import (
     SEQUENCES,
     Globals,
     Route,
+    TensorKey,
     assign,
     attributes_of,
     children,
@@ -70,6 +73,9 @@ class Snapshot:
         self._roots: list[_Root] = []
         self._tensor_routes: dict[str, Route] = {}
         self.tensors: dict[str, torch.Tensor] = {}  # parameters and buffers come first
+        self._names: dict[int, str] = {}  # the first of each, by its id
+        self._leaves: list[torch.Tensor] = []  # those that autograd's graph does not lead on from
+        self._preparations = contextlib.ExitStack()
         self.iterators: list[Any] = []
         self._states = [(each, randomness.state_of(each)) for each in randomness.default_generators()]
         self._next_hook = RemovableHandle.next_id  # so that each trace gives a new hook the same key
@@ -112,9 +118,14 @@ class Snapshot:
             for key, child in reversed(children(value).items()):  # type: ignore[call-overload]
                 if not is_a(child, ATOMS):
                     is_first = is_table or key in MODULE_TABLES or is_a(value, torch.Tensor)
-                    (pending if is_first else later).append(((*route, key), child))
+                    (pending if is_first else later).append(((*route, self._named(key)), child))
         while self._is_outermost and self.iterators:
             self._hide(self.iterators.pop())
+
+    def _named(self, key: Any) -> Any:
+        if type(key) is not TensorKey:
+            return key
+        return TensorKey(key.identity, key.tensor, self._names.get(key.identity, ""))
 
     def _hide(self, iterator: Any) -> None:
         """No iterator can be put back as it was, so one of unknown items takes its place."""
@@ -130,8 +141,11 @@ class Snapshot:
         self.restore()
         for route, iterator in self._hidden:
             self.put(route, iterator)
+        self._preparations.close()
 
     def _add_holder(self, route: Route, value: Any) -> None:
+        if self._is_outermost and is_a(value, torch.optim.Optimizer):
+            self._preparations.enter_context(optimizers.prepared(value))
         self._routes[id(value)] = [route]
         self._saved[id(value)] = value, dict(entries(value))
         if type(value) in DICTS:
@@ -159,6 +173,12 @@ class Snapshot:
             name += "_"
         self.tensors[name] = tensor
         self._tensor_routes[name] = route
+        self._names.setdefault(id(tensor), name)
+        if self._is_outermost and id(tensor) not in self._routes:
+            self._routes[id(tensor)] = [route]
+            self._saved[id(tensor)] = tensor, gradients.entries_of(tensor)
+            with without_torch_function():
+                self._leaves += [tensor] if tensor.grad_fn is None else []
 
     def array_under(self, x: torch.Tensor) -> Any:
         """Return the model's NumPy array that shares the memory of `x`, as after `from_numpy`, or None."""
@@ -183,6 +203,8 @@ class Snapshot:
         for key in route:
             if isinstance(key, _Root):
                 value = key.value
+            elif is_a(value, torch.Tensor):
+                value = {**entries(value), **children(value)}.get(key, ABSENT)
             else:
                 value = attributes_of(value) if key == "__dict__" else children(value).get(key, ABSENT)
         return value
@@ -193,6 +215,8 @@ class Snapshot:
         if isinstance(holder, tuple):
             items = [value if i == key else item for i, item in enumerate(holder)]
             return self.put(route[:-1], getattr(type(holder), "_make", type(holder))(items))
+        if isinstance(holder, torch.Tensor) and not gradients.takes(key, value):
+            return False
         if key not in entries(holder):
             if key in children(holder) and key != "forward":
                 return False
@@ -223,7 +247,7 @@ class Snapshot:
 
     def _changed(self) -> Iterator[tuple[Any, dict[Any, Any]]]:
         for holder, saved in self._saved.values():
-            now = holder if type(holder) in DICTS else entries(holder)
+            now = holder if type(holder) in DICTS and not saved else entries(holder)
             if len(now) != len(saved):
                 yield holder, saved
             elif saved:
@@ -287,7 +311,7 @@ class Snapshot:
         if has_other_form or (not in_place and old.keys() != new.keys()):
             found[route] = Contents(holder.copy()) if in_place else holder
             return
-        for key in {**old, **new}:
+        for key in map(self._named, {**old, **new}):
             before, after = old.get(key, ABSENT), new.get(key, ABSENT)
             if before is ABSENT and not isinstance(holder, dict | Globals | type):
                 before = getattr(type(holder), key, ABSENT) if isinstance(after, PLAIN) else ABSENT
@@ -315,6 +339,9 @@ class Snapshot:
         return not any(each is old for each in reachable(new, self))
 
     def restore(self) -> None:
+        with without_torch_function():
+            for x in self._leaves:
+                gradients.forget_history(x)
         for holder, saved in list(self._changed()):
             refill(holder, saved)
         for buffer, old in self._changed_buffers():

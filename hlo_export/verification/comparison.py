@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ import torch
 
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.report import count_ops
+from hlo_export.capture.eager import AsExported
 from hlo_export.capture.substitutes import priming
 from hlo_export.conversion import pipeline
 from hlo_export.conversion.options import ConversionOptions
@@ -66,6 +68,7 @@ class Comparison:
             self.examples = [self._moved(i, torch.as_tensor(x), 1, -1) for i, x in enumerate(tensors)]
         has_both = example is not None and self.model is not None
         self._settings = priming.first_settings(self.model, example) if has_both else []
+        self._as_exported = AsExported(example)
         self._first_mismatch: tuple[Dims, Tensors] | None = None
         self._failure: Exception | None = None  # the reference's last
 
@@ -129,10 +132,13 @@ class Comparison:
             reference.session(self.model, self.program, self.initial) as session,
             priming.primed(self._settings),
         ):
+            call = session.call
+            if self.model is not None:
+                call = functools.partial(self._as_exported.call, call)
             for number in range(count if self.initial else 1):
                 given = inputs.shuffled(tensors, number)
                 try:
-                    results = self._results(session.call, self._for_reference(given))
+                    results = self._results(call, self._for_reference(given))
                 except Exception as error:
                     self._failure = error
                     break

@@ -182,6 +182,7 @@ class Dispatcher:
 
     def _write(self, op: OpOverload, functional: OpOverload, given: Arguments) -> Any:
         names = schemas.counterparts(op, functional) or {}
+        given = {**schemas.defaults_lacking_in(functional, op), **given}
         inputs = {new: given[old] for old, new in names.items() if old in given}
         targets = _targets_of(op, given)
         if inputs.get("dtype") is None and schemas.computes_in_dtype_of_out(op, functional):

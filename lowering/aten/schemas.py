@@ -101,6 +101,14 @@ def counterparts(op: OpOverload, functional: OpOverload) -> dict[str, str] | Non
     return None
 
 
+@functools.cache
+def defaults_lacking_in(functional: OpOverload, op: OpOverload) -> dict[str, Any]:
+    """`bernoulli_` has a default for its probability, and its functional variant has none."""
+    required = {each.name for each in arguments_of(functional) if not each.has_default_value()}
+    optional = (each for each in arguments_of(op) if each.has_default_value())
+    return {each.name: each.default_value for each in optional if each.name in required}
+
+
 def computes_in_dtype_of_out(op: OpOverload, functional: OpOverload) -> bool:
     """Factories, sums and products do. Other ops only cast their result to it."""
     if not has_out(op) or "dtype" not in _inputs(functional):

@@ -5,6 +5,7 @@ must be one of its readings at that run's sizes.
 """
 
 import dataclasses
+import inspect
 import itertools
 import math
 import types
@@ -16,7 +17,7 @@ import numpy as np
 import sympy
 import torch
 
-from hlo_export.capture.internals import CONTROL_FLOW_FOLDER
+from hlo_export.capture.internals import CONTROL_FLOW_FOLDER, GRADIENT_CLIPPERS
 from hlo_export.capture.tracing.frames import model_stack, users_line
 from lowering.aten.refs import leaves_of
 from lowering.ir import Location
@@ -32,7 +33,7 @@ _COMPARED = (type(None), bool, int, float, complex, str, torch.dtype, type(Ellip
 _ANSWERED_BY_STAND_INS = frozenset({"contiguous", "__deepcopy__", "__get__", "detach", "requires_grad_"})
 _MATCHED = -1  # as a position in the eager log
 
-UNLOGGED: set[types.CodeType] = set()
+UNLOGGED: set[types.CodeType] = {inspect.unwrap(function).__code__ for function in GRADIENT_CLIPPERS}
 
 
 def unlogged(function: Callable[..., Any]) -> Any:

@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
+from hlo_export.capture import gradients
 from hlo_export.capture.internals import pad_packed_sequence, shape_as_tensor
+from hlo_export.capture.tracing import foreach
 from hlo_export.capture.tracing.indexing import get_item, set_item
 from hlo_export.capture.tracing.literals import is_symbolic, tensor_from
 from hlo_export.capture.tracing.numbers import as_float
+from hlo_export.capture.tracing.recording import own_gradient
 from lowering.aten import resizing, schemas
 from lowering.aten.internals import OpOverload
 from lowering.aten.refs import leaves_of, map_leaves
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
 
 # `substitute(tracer, *args, **kwargs)` may return NotImplemented, to let the function itself run.
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {**foreach.SUBSTITUTES}
 
 
 def _substitutes(*functions: Any) -> Callable[[Any], Any]:
@@ -33,6 +36,15 @@ def _substitutes(*functions: Any) -> Callable[[Any], Any]:
         return substitute
 
     return register
+
+
+def _apply(tracer: Tracer, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Autograd must see an op on a tensor that needs a gradient, even if that fixes a size."""
+    if torch.is_grad_enabled() and any(
+        torch.is_tensor(x) and x.requires_grad for x in leaves_of((args, kwargs))
+    ):
+        return op(*args, **kwargs)
+    return tracer.apply(op, *args, **kwargs)
 
 
 def _straight_to(op: OpOverload) -> Callable[..., Any]:
@@ -44,7 +56,8 @@ def _straight_to(op: OpOverload) -> Callable[..., Any]:
         args = (given.pop("input"), *args) if "input" in given else args
         args = map_leaves(lambda x: x, args)  # a torch.Size becomes a tuple
         if "out" not in given:
-            return tracer.apply(op, *args, **given)
+            result = _apply(tracer, op, *args, **given)
+            return result.requires_grad_() if kwargs.get("requires_grad") else result
         into = schemas.out_variant(op)
         names = [argument.name for argument in schemas.arguments_of(into)]  # `out` settles dtype and device
         return tracer.apply(into, *args, **{key: value for key, value in given.items() if key in names})
@@ -76,7 +89,7 @@ def _adaptive_max_pool(op: OpOverload, rank: int) -> Callable[..., Any]:
             return NotImplemented
         sizes = output_size if isinstance(output_size, list | tuple) else [output_size] * rank
         sizes = [old if new is None else new for new, old in zip(sizes, input.shape[-rank:], strict=True)]
-        values, places = tracer.apply(op, input, sizes)
+        values, places = _apply(tracer, op, input, sizes)
         return (values, places) if return_indices else values
 
     return call
@@ -93,7 +106,7 @@ for _rank in (1, 2, 3):
 def _pad(tracer: Tracer, input: torch.Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Any:
     if mode != "constant" or not is_symbolic(value):
         return NotImplemented
-    return tracer.apply(aten.constant_pad_nd.default, input, list(pad), value)
+    return _apply(tracer, aten.constant_pad_nd.default, input, list(pad), value)
 
 
 def _window(op: OpOverload, **defaults: Any) -> Callable[..., Any]:
@@ -134,6 +147,16 @@ def _get_data(tracer: Tracer, x: torch.Tensor) -> Any:
 @_substitutes(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(tracer: Tracer, x: torch.Tensor, value: torch.Tensor) -> None:
     tracer.rebind(tracer.traced(x), tracer.traced(value).content)
+
+
+@_substitutes(torch.Tensor.grad.__get__)  # type: ignore[union-attr]
+def _get_gradient(tracer: Tracer, x: torch.Tensor) -> Any:
+    return own_gradient(tracer, x) if tracer.session.snapshot.has(x) else NotImplemented
+
+
+@_substitutes(torch.Tensor.grad.__set__, torch.Tensor.grad.__delete__)  # type: ignore[union-attr]
+def _set_gradient(tracer: Tracer, x: torch.Tensor, value: torch.Tensor | None = None) -> None:
+    gradients.assign(x, gradients.GRAD, value)
 
 
 _substitutes(torch.Tensor.__getitem__)(get_item)
@@ -252,4 +275,4 @@ def _interpolate(
         return NotImplemented
     if corners is not None if is_nearest else dtypes.is_integer(x.dtype):
         return NotImplemented
-    return tracer.apply(op.default, x, sizes, *([] if is_nearest else [bool(corners)]), *scales)
+    return _apply(tracer, op.default, x, sizes, *([] if is_nearest else [bool(corners)]), *scales)

@@ -27,11 +27,13 @@ _serials = itertools.count()
 _DENSE_FORMATS = (None, torch.contiguous_format, torch.preserve_format)
 _ALWAYS_DENSE = frozenset(
     "linear matmul mm bmm addmm embedding layer_norm softmax log_softmax arange zeros ones full new_zeros "
-    "new_ones new_full contiguous repeat index_select gather stack".split()
+    "new_ones new_full contiguous repeat index_select gather stack native_layer_norm _softmax "
+    "_log_softmax".split()
 )
 _KEEP_DENSE = frozenset(
     "view reshape flatten unflatten squeeze unsqueeze view_as reshape_as detach alias clone to _to_copy cat "
-    "conv1d conv2d conv3d batch_norm group_norm dropout max_pool2d avg_pool2d pad sum mean zeros_like".split()
+    "conv1d conv2d conv3d batch_norm group_norm dropout max_pool2d avg_pool2d pad sum mean zeros_like "
+    "_unsafe_view convolution native_batch_norm native_group_norm max_pool2d_with_indices".split()
 )
 
 

@@ -48,4 +48,6 @@ def tensor_from(
             return part.reshape(()).to(dtype)
         return tracer.apply(aten.scalar_tensor.default, part, dtype=dtype, device=place)
 
-    return build(data)
+    with torch.no_grad():  # a literal copies values
+        result = build(data)
+    return result.requires_grad_() if options.get("requires_grad") else result

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hlo_export.capture.internals import HigherOrderOperator, below_autograd
+from hlo_export.capture import backward
+from hlo_export.capture.internals import HigherOrderOperator
 from hlo_export.capture.tracing import control_flow
 from hlo_export.capture.tracing.batching import flex_attention
 from hlo_export.capture.tracing.call_log import ANY, Formula, Recorder, TensorUse
@@ -35,7 +36,8 @@ class Ops(TorchDispatchMode):
             op, args, kwargs = aten.scalar_tensor.default, args[:1], {"dtype": args[1]}
         if op.namespace == "profiler" or op is aten._has_compatible_shallow_copy_type.default:
             return op(*args, **(kwargs or {}))
-        return self._tracer.apply(op, *args, **(kwargs or {}))
+        with paused():  # a backward pass is not inside one of `Functions`
+            return self._tracer.apply(op, *args, **(kwargs or {}))
 
 
 class Functions(torch.overrides.TorchFunctionMode):
@@ -59,6 +61,8 @@ class Functions(torch.overrides.TorchFunctionMode):
                 if not failure.may_be_caught:
                     raise
                 raise self._as_in_eager(failure, func, (args, kwargs)) from None
+            if any(func is each for each in backward.STARTS):
+                return result
             if (call := tracer.recorder.call(getattr(func, "__name__", ""), arguments, result)) is not None:
                 tracer.b.progress.log.append(call)
         return result
@@ -71,13 +75,12 @@ class Functions(torch.overrides.TorchFunctionMode):
 
     def _call(self, func: Any, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
         tracer = self._tracer
-        # Autograd would take ops apart that have rules as they are, so it runs only where the model uses it.
-        traced = (x for x in leaves if isinstance(x, Traced))
-        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in traced)
-        with below_autograd(not is_tracked):
+
+        def run(*args: Any) -> Any:
             result = SUBSTITUTES[func](tracer, *args, **kwargs) if func in SUBSTITUTES else NotImplemented
-            if result is NotImplemented:
-                result = func(*args, **kwargs)
+            return func(*args, **kwargs) if result is NotImplemented else result
+
+        result = tracer.recording.call(func, run, args, leaves)
         return tracer.adopted_number(result) if type(result) in SYMBOLIC_NUMBERS else result
 
     def _as_in_eager(self, failure: InvalidArguments, func: Any, arguments: Any) -> BaseException:

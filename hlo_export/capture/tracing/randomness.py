@@ -6,6 +6,7 @@ PyTorch's draws become random ops, and those of Python and NumPy are `Unknown`.
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import math
@@ -15,7 +16,7 @@ import pickle
 import random
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -25,6 +26,7 @@ from hlo_export.capture.tracing.frames import users_line
 from hlo_export.capture.tracing.signals import Refusal
 from hlo_export.capture.tracing.unknown import Unknown
 from hlo_export.errors import CaptureError
+from lowering.aten.context import Context
 from lowering.aten.internals import outside_modes
 from lowering.ir import Location
 
@@ -77,10 +79,11 @@ def advance(generator: Any) -> None:
 
 
 class Generators:
-    """Knows which generators the running call has seeded, by their states. A trace advances no other."""
+    """Knows which generators the running call has seeded, by their states."""
 
     def __init__(self, held: Iterable[Any]) -> None:
         self._unseeded: set[Any] = {None}
+        self._draws: dict[Any, int] = {}  # how many came before each state of PyTorch's generator
         for generator in held:
             advance(generator)
             self.note_unseeded(generator)
@@ -90,6 +93,19 @@ class Generators:
 
     def is_seeded(self, generator: Any) -> bool:
         return state_of(generator) not in self._unseeded
+
+    @contextlib.contextmanager
+    def drawing(self, b: Context) -> Iterator[None]:
+        """Lower a random op. After `set_rng_state`, as in a checkpoint, it draws what the op there drew."""
+        count = b.draws
+        b.draws = first = self._draws.setdefault(state_of(torch.default_generator), count)
+        try:
+            yield
+        finally:
+            b.draws += count - first
+        if b.draws != count:
+            advance(torch.default_generator)
+            self.note_unseeded(torch.default_generator)
 
 
 class Draw(Unknown):

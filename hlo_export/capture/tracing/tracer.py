@@ -23,6 +23,7 @@ from hlo_export.capture.tracing.modes import Functions, Ops, TraceRecorder
 from hlo_export.capture.tracing.numbers import Bool, Flag, Float, Int, Number
 from hlo_export.capture.tracing.path import Path, copy_fields
 from hlo_export.capture.tracing.randomness import Generators
+from hlo_export.capture.tracing.recording import Recording
 from hlo_export.capture.tracing.seeded import drawn_now
 from hlo_export.capture.tracing.signals import CannotJoin, Refusal, Retrace, Signal, running
 from hlo_export.capture.tracing.tensors import Content, Traced
@@ -84,6 +85,7 @@ class Tracer:
         self.generators = Generators(session.snapshot.generators)
         self.texts = Texts(on_token=lambda: setattr(self, "has_deferred", True))
         self.memory = Memory()
+        self.recording = Recording(self)
         self.has_deferred = False  # see `deferred.py`
         self.has_symbolic_keys = False  # in any container, without which a plain key needs no search
         self.signal: Signal | None = None  # the one that is on its way out
@@ -107,10 +109,16 @@ class Tracer:
     def active(self) -> Iterator[None]:
         outer, running.tracer = running.tracer, self
         try:
-            with Ops(self), Functions(self), self.session.watcher.watching():
+            with Ops(self), self.showing_functions():
                 yield
         finally:
             running.tracer = outer
+
+    @contextlib.contextmanager
+    def showing_functions(self) -> Iterator[None]:
+        """Get ready for the model's code, also where PyTorch calls that from inside one of its functions."""
+        with Functions(self), self.session.watcher.watching():
+            yield
 
     def run_model_code(self, function: Callable[[], Any]) -> Any:
         """Return `function()`, unless that swallowed one of our signals on the way."""
@@ -277,7 +285,10 @@ class Tracer:
         is_seeded = is_random and self.generators.is_seeded(torch.default_generator)
         before = self.b.checkpoint() if is_seeded else None
         try:
-            results = self._unlowered(op, values) if faults else self._lowered(op, given, arguments, values)
+            with self.generators.drawing(self.b) if is_random and not is_seeded else contextlib.nullcontext():
+                results = (
+                    self._unlowered(op, values) if faults else self._lowered(op, given, arguments, values)
+                )
         except _Fault as fault:
             obstacle = obstacle_from(fault.error, self.b.location)
             self.memory.faults[obstacle], faults = fault.error, faults | {obstacle}

@@ -1,0 +1,66 @@
+"""Giving PyTorch's optimisers, for the length of an export, the state that their first step would make.
+
+It is then like any other tensor that the model writes, and the first step needs no branch of its own. The
+state of any other optimiser is carried by `variables.py`.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import optim
+
+from hlo_export.capture.internals import MAKE_OPTIMIZER_STATE
+from lowering.aten.internals import outside_modes
+
+# These only choose among kernels for the same update, and the plain one needs no ops of its own.
+_KERNEL_FLAGS = ("foreach", "fused")
+
+
+@contextlib.contextmanager
+def prepared(optimizer: optim.Optimizer) -> Iterator[None]:
+    if not _is_stock(optimizer):
+        yield
+        return
+    state = {weight: dict(entries) for weight, entries in optimizer.state.items()}
+    groups = [(group, dict(group)) for group in optimizer.param_groups]
+    try:
+        with outside_modes(), torch.no_grad():
+            for group in optimizer.param_groups:
+                group.update({flag: False for flag in _KERNEL_FLAGS if flag in group})
+                for weight in group["params"]:
+                    if weight.requires_grad and not optimizer.state.get(weight):
+                        _make_state(optimizer, group, weight)
+        yield
+    finally:
+        for group, settings in groups:
+            group.update(settings)
+        for weight in list(optimizer.state):
+            if weight not in state:
+                del optimizer.state[weight]
+            elif not state[weight]:
+                optimizer.state[weight].clear()
+
+
+def _is_stock(optimizer: optim.Optimizer) -> bool:
+    methods = (getattr(type(optimizer), name, None) for name in ("step", MAKE_OPTIMIZER_STATE))
+    is_set_up = "param_groups" in vars(optimizer)
+    return is_set_up and all(getattr(each, "__module__", "").startswith("torch.optim.") for each in methods)
+
+
+def _make_state(optimizer: optim.Optimizer, group: dict[str, Any], weight: torch.Tensor) -> None:
+    if isinstance(optimizer, optim.SGD):
+        # Its first step stores the gradient itself. Without dampening, a step from zeros does too.
+        if group["momentum"] and not group["dampening"]:
+            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return
+    make = getattr(optimizer, MAKE_OPTIMIZER_STATE)
+    lists: list[list[Any]] = [[] for _ in inspect.signature(make).parameters][1:]
+    gradient = weight.grad
+    weight.grad = weight.detach()  # it skips a weight without one, and reads only the type
+    try:
+        make({**group, "params": [weight]}, *lists)
+    finally:
+        weight.grad = gradient
