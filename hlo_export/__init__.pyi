@@ -1,6 +1,7 @@
 from .artifacts.loading import load as load
 from .artifacts.program import Program as Program
 from .artifacts.tflite.model import TFLiteModel as TFLiteModel
+from .capture.composite_builder import StableHLOCompositeBuilder as StableHLOCompositeBuilder
 from .compile.report import fallbacks as fallbacks
 from .errors import CaptureError as CaptureError
 from .errors import ExportError as ExportError

@@ -1,6 +1,6 @@
 """The entry point."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from hlo_export.capture.declarations import declare
 from hlo_export.capture.exported.lowering import capture_program
 from hlo_export.capture.pipeline import capture_model
 from hlo_export.errors import CaptureError
+from hlo_export.interface.coverage import warn_caller
+from lowering.aten.dispatch import RulesAndUserOps
 from lowering.ir.stages import stage
 
 
@@ -23,6 +25,8 @@ def export_to_stablehlo(
     dynamic_shapes: Any = None,
     dynamism: str = "polymorphic",
     rules: Mapping[Any, Callable[..., Any]] | None = None,
+    composites: Mapping[Any, Any] | None = None,
+    custom_calls: Mapping[Any, Any] | Iterable[Any] | None = None,
     verify: bool = False,
     trust_small_sizes: bool = False,
 ) -> Program:
@@ -34,6 +38,9 @@ def export_to_stablehlo(
         dynamic_shapes: as for `torch.export.export`.
         dynamism: "polymorphic", "bounded" or "padded".
         rules: lowerings or decompositions, by op, for this call only.
+        composites: by op or module class, the name of the `stablehlo.composite` that each call becomes, or a
+            pair of that name and its attributes.
+        custom_calls: likewise for `stablehlo.custom_call`. A list of ops or namespaces keeps their own names.
         verify: compare the program with PyTorch across the ranges.
         trust_small_sizes: let an ExportedProgram serve axes of size 0 and 1, at which it was never traced.
 
@@ -46,7 +53,12 @@ def export_to_stablehlo(
         VerificationError: `verify` found a mismatch.
     """
     check_dynamism(dynamism)
+    rules = RulesAndUserOps(rules, composites, custom_calls)
     if isinstance(model, ExportedProgram):
+        if rules.user_ops.classes:
+            raise CaptureError(
+                "an ExportedProgram has no modules left to pick by class; pass the module itself"
+            )
         if dynamic_shapes is not None:
             raise CaptureError("an ExportedProgram has its shapes already; leave out dynamic_shapes")
         with stage("export"):
@@ -61,6 +73,8 @@ def export_to_stablehlo(
         raise CaptureError(
             f"the model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"
         )
+    for name in rules.user_ops.missing_from(module.main):
+        warn_caller(UserWarning(f"nothing became {name!r}: no result comes from a call of that op or class"))
     program = Program(module, dynamism, Origin(model, example, shared.names, shared.check))
     if verify:
         verification.verify(program)

@@ -21,6 +21,7 @@ from lowering.ir.paths import portable_text
 from lowering.ir.stages import run_passes
 from lowering.library.extras import optional
 from lowering.mlir.bytecode import to_bytecode
+from lowering.passes.custom_calls import refuse_custom_calls
 from lowering.passes.padding.partial import pad_dims, padded_axes
 
 SERVING = "serving_default"
@@ -53,6 +54,7 @@ def to_saved_model(
         function_alias: a name by which TensorFlow's tools find the function.
     """
     tf, program = optional("tensorflow", "tensorflow"), as_program(program)
+    refuse_custom_calls(program.polymorphic, "TensorFlow")
     root = tf.Module()
     module, (inputs, outputs) = program.polymorphic, tensor_names(program.signature, {})
     specs = [

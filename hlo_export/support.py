@@ -1,6 +1,6 @@
 """Asking whether a model will convert."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ def check_support(
     *,
     dynamic_shapes: Any = None,
     rules: Mapping[Any, Callable[..., Any]] | None = None,
+    composites: Mapping[Any, Any] | None = None,
+    custom_calls: Mapping[Any, Any] | Iterable[Any] | None = None,
 ) -> list[Obstacle]:
     """Every obstacle to `export_to_stablehlo` with these arguments; an empty list means that it converts.
 
@@ -25,7 +27,15 @@ def check_support(
     traced gives one obstacle, whose `op` is empty. Nothing is compiled.
     """
     try:
-        export_to_stablehlo(model, args, kwargs, dynamic_shapes=dynamic_shapes, rules=rules)
+        export_to_stablehlo(
+            model,
+            args,
+            kwargs,
+            dynamic_shapes=dynamic_shapes,
+            rules=rules,
+            composites=composites,
+            custom_calls=custom_calls,
+        )
     except LoweringError as error:
         return error.obstacles
     except CaptureError as error:

@@ -26,9 +26,11 @@ from hlo_export.capture.tracing.numbers import Int
 from hlo_export.capture.tracing.signals import CannotJoin, Refusal, running
 from hlo_export.capture.tracing.tensors import Content, Traced
 from hlo_export.capture.tracing.tracer import Tracer
+from hlo_export.capture.tracing.user_ops import call_as_user_op
 from hlo_export.capture.tracing.watcher import paused
 from lowering.aten.internals import outside_modes, pytree
 from lowering.aten.refs import Ref
+from lowering.aten.user_ops.marks import has_open_marks
 from lowering.ir import Graph
 from lowering.passes.branches.guarded import Guarded
 
@@ -40,7 +42,11 @@ def patch(patches: Patches) -> None:
     original = getattr(torch.nn.Module, MODULE_CALL)
 
     def run(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        tracer = running.tracer
         try:
+            if tracer is not None and (request := tracer.dispatcher.user_ops.of_module(module)):
+                plainly = functools.partial(original, module, *args, **kwargs)
+                return call_as_user_op(tracer, request, module, (args, kwargs), plainly)
             return original(module, *args, **kwargs)
         except Exception:
             run_hooks_of_failure(module, args, kwargs)
@@ -64,6 +70,8 @@ def call_joined(model: torch.nn.Module, tracer: Tracer) -> Callable[..., Any]:
         if not tracer.session.snapshot.has(module):  # the next trace makes another, so its id says nothing
             return run()
         if tracer.b.in_region or torch.is_grad_enabled():
+            return run()
+        if tracer.b.open_modules or has_open_marks(tracer.b):  # a composite's body is one path
             return run()
         with paused():
             return _Call(tracer, module, run).result()
@@ -143,7 +151,7 @@ class _Call:
         if b.draws != draws or (failure is None and has_faults):
             raise CannotJoin(self._module, with_callers=True)
         places = [] if failure else self._snapshot.assigned()
-        if writes_outside or places is None:
+        if writes_outside or places is None or has_open_marks(b):
             raise CannotJoin(self._module)
         self._places += [place for place in places if place not in self._places]
         leaf.constraints = leaf.constraints[self._first_constraint :]

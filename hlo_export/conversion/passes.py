@@ -6,7 +6,17 @@ from dataclasses import replace
 from hlo_export.conversion import boundary
 from hlo_export.conversion.unit import Unit
 from hlo_export.interface.coverage import Coverage, Limit
-from lowering.passes import chunks, gelu, groups, narrowing, python_floats, quantization, unroll
+from lowering.passes import (
+    chunks,
+    custom_calls,
+    gelu,
+    groups,
+    inline,
+    narrowing,
+    python_floats,
+    quantization,
+    unroll,
+)
 from lowering.tflite import convolutions
 from lowering.tflite.convolutions import winograd
 from lowering.tflite.float64.removal import without_float64
@@ -17,6 +27,12 @@ from lowering.tflite.quant import spelling
 from shape_inference import SizeEnv
 
 # At the boundary
+
+
+def inline_user_composites(unit: Unit) -> Unit:
+    """Replace the user's composites by their decompositions. A custom call has none, so it is refused."""
+    custom_calls.refuse_custom_calls(unit.module, "LiteRT")
+    return replace(unit, module=inline.inline_user_composites(unit.module))
 
 
 def narrow_to_picks(unit: Unit) -> Unit:

@@ -14,6 +14,7 @@ CPU = Target(
     name="cpu",
     profile=profiles.CPU,
     boundary_passes=(
+        passes.inline_user_composites,
         passes.narrow_to_picks,
         passes.adapt_ports,
         passes.exclude_empty_inputs,

@@ -24,6 +24,7 @@ from hlo_export.verification.points import MOST_ELEMENTS, points
 from hlo_export.verification.report import Report, Row, error_of, tolerance_for
 from lowering.aten.internals import pytree
 from lowering.ir import dtypes
+from lowering.passes.custom_calls import refuse_custom_calls
 from lowering.passes.quantization import rounds_tensors
 
 _QUANTIZED_TOLERANCE = 0.5
@@ -61,6 +62,8 @@ class Comparison:
         self.tolerance = _usual_tolerance(artifact, program) if tolerance is None else tolerance
         self.is_random = any(spec.name == SEED for spec in self.signature.state)
         self.initial = {name: x for name, x in artifact.fresh().state.items() if name != SEED}
+        if program:
+            refuse_custom_calls(program.polymorphic)
         self.index_limits = inputs.index_limits(program.polymorphic) if program else {}
         self.example, self.examples = example, None
         if example is not None:

@@ -1,5 +1,6 @@
 """The names of `torch_xla.stablehlo`, with dynamic shapes and without torch_xla."""
 
+from hlo_export.capture.composite_builder import StableHLOCompositeBuilder
 from hlo_export.xla.api import (
     StableHLOExportOptions,
     StableHLOGraphModule,
@@ -11,6 +12,7 @@ from hlo_export.xla.api import (
 )
 
 __all__ = [
+    "StableHLOCompositeBuilder",
     "StableHLOExportOptions",
     "StableHLOGraphModule",
     "exported_program_to_stablehlo",

@@ -25,7 +25,7 @@ Path = str | os.PathLike[str]
 
 @dataclasses.dataclass
 class StableHLOExportOptions:
-    """torch_xla's options, then `dynamism`, `rules` and `trust_small_sizes` as for `export_to_stablehlo`."""
+    """torch_xla's options, then from `dynamism` on some of `export_to_stablehlo`'s."""
 
     include_human_readable_text: bool = True
     override_tracing_arguments: tuple[Any, ...] | None = None  # nothing is traced again, so it has no effect
@@ -38,6 +38,7 @@ class StableHLOExportOptions:
     dynamism: str = "polymorphic"
     rules: Mapping[Any, Callable[..., Any]] | None = None
     trust_small_sizes: bool = False
+    composites: Mapping[Any, Any] | None = None
 
 
 class StableHLOGraphModule:
@@ -97,11 +98,6 @@ def _convert(
     model: Any, options: StableHLOExportOptions | None, *example: Any, **shapes: Any
 ) -> StableHLOGraphModule:
     options = options or StableHLOExportOptions()
-    if options.custom_ops_allowed_in_graph:
-        raise ExportError(
-            "custom ops cannot stay in the graph as custom calls\n"
-            "  fix: give their decompositions in StableHLOExportOptions(rules=...)"
-        )
     if not isinstance(model, Program):
         model = export_to_stablehlo(
             model,
@@ -109,6 +105,8 @@ def _convert(
             **shapes,
             dynamism=options.dynamism,
             rules=options.rules,
+            composites=options.composites,
+            custom_calls=options.custom_ops_allowed_in_graph,
             trust_small_sizes=options.trust_small_sizes,
         )
     bundle = bundle_of(model, options.include_human_readable_text, options.export_node_metadata)

@@ -18,12 +18,15 @@ class Context(Builder):
         self.mutations: dict[str, Tensor] = {}
         self.seed: Tensor | None = None  # a parameter, made when the first random op asks
         self.draws = 0
+        self.marks: dict[Any, Any] = {}  # see `user_ops/marks.py`
+        self.open_modules = 0  # the calls under way of modules that become composites or custom calls
 
     def checkpoint(self) -> Any:
-        return super().checkpoint(), self.seed, self.draws
+        return super().checkpoint(), self.seed, self.draws, dict(self.marks)
 
     def restore(self, checkpoint: Any) -> None:
-        graph, self.seed, self.draws = checkpoint
+        graph, self.seed, self.draws, marks = checkpoint
+        self.marks = dict(marks)
         super().restore(graph)
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,20 +10,35 @@ import torch
 import lowering.aten.rules  # noqa: F401  (registers the rules)
 from lowering.aten import schemas
 from lowering.aten.context import Context
-from lowering.aten.internals import OpOverload, decomposition_of, op_of, without_dynamo
+from lowering.aten.internals import OpOverload, decomposition_of, meta_kernel_of, without_dynamo
 from lowering.aten.numbers.proxies import Numbers
 from lowering.aten.refs import Ref, leaves_of, map_leaves, read_all, refer_to_all
-from lowering.aten.registry import RULES, RULES_BY_NAME, Rule, aten, overloads
+from lowering.aten.registry import RULES, RULES_BY_NAME, Rule, aten, overloads_named_by
 from lowering.aten.resizing import RESIZES, resized
 from lowering.aten.stand_ins import Decomposer
+from lowering.aten.user_ops.calls import as_user_op
+from lowering.aten.user_ops.marks import MARKS, mark
+from lowering.aten.user_ops.options import UserOps
 from lowering.ir import Tensor, Unsupported
+from lowering.ir.errors import with_fix
 from lowering.ir.verifier import refuse_ill_typed
 from shape_inference import all_of, eq
 
 Arguments = Mapping[str, Any]  # by schema name, with a `Ref` for each tensor
-Rules = Mapping[Any, Callable[..., Any]] | None  # what `rules=` takes
 ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 _MOST_REENTRIES = 3
+
+
+class RulesAndUserOps(dict[Any, Callable[..., Any]]):
+    """What `rules=` takes, together with what `composites=` and `custom_calls=` ask for."""
+
+    def __init__(self, rules: "Rules", composites: Any, custom_calls: Any) -> None:
+        super().__init__(rules or {})
+        with with_fix():
+            self.user_ops = UserOps(composites, custom_calls)
+
+
+Rules = Mapping[Any, Callable[..., Any]] | None
 
 
 def require_dense(is_dense: bool) -> None:
@@ -71,21 +86,16 @@ def _is_rule(function: Callable[..., Any], op: OpOverload) -> bool:
     return len(positional) > len(args) and all(p.default is p.empty for p in positional[:2])
 
 
-def _overloads_of(key: Any) -> list[Any]:
-    if isinstance(key, OpOverload) or hasattr(key, "overloads"):
-        return overloads(key)
-    if hasattr(key, "register_fake"):  # what torch.library.custom_op returns
-        return [op_of(key)]
-    raise Unsupported(f"rules= has the key {key!r}, but takes ops such as torch.ops.aten.relu.default")
-
-
 class Dispatcher:
     def __init__(self, b: Context, rules: Rules = None) -> None:
         self.b, b.evaluate = b, self.evaluate
         self.numbers = Numbers(b)
         # By name, since a custom op that is defined again, as in a notebook, is another object.
         functions = (rules or {}).items()
-        self._own = {op.name(): function for key, function in functions for op in _overloads_of(key)}
+        self._own = {
+            op.name(): function for key, function in functions for op in overloads_named_by("rules", key)
+        }
+        self.user_ops = rules.user_ops if isinstance(rules, RulesAndUserOps) else UserOps()
         self._decomposer = Decomposer(b, self.numbers, self.call)
         self._open: list[OpOverload] = []
 
@@ -99,9 +109,26 @@ class Dispatcher:
             raise self._no_rule(op)
         self._open.append(op)
         try:
+            if op.name() in MARKS:
+                return mark(self.b, given)
+            if (request := self.user_ops.of_op(op)) and self._open.count(op) == 1:
+                lower = self._types_of if request.is_custom_call else self._call
+                return as_user_op(self.b, request, op, given, functools.partial(lower, op))
             return self._call(op, given)
         finally:
             self._open.pop()
+
+    def _types_of(self, op: OpOverload, given: Arguments) -> Any:
+        """Results of the right types, for a custom call. Their values do not matter."""
+        kernel = meta_kernel_of(op)
+        has_lowering = (
+            op.name() in self._own or op in RULES or op.name() in RULES_BY_NAME or decomposition_of(op)
+        )
+        if has_lowering or (kernel is None and op.namespace == "aten"):
+            return self._call(op, given)
+        if kernel is None:
+            raise Unsupported("the types of its results are not known", "give it a kernel with register_fake")
+        return self._decomposer.run(kernel, *schemas.for_rule(op, given))
 
     def _call(self, op: OpOverload, given: Arguments) -> Any:
         own = self._own.get(op.name()) if self._open.count(op) == 1 else None

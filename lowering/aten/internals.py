@@ -29,6 +29,7 @@ __all__ = [
 
 SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_META = torch._C.DispatchKey.Meta
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
@@ -75,6 +76,15 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     if op in decomposition_table:
         return decomposition_table[op]
     return op.decompose if _COMPOSITE in op.py_kernels or has_kernel(op, _COMPOSITE.name) else None
+
+
+def meta_kernel_of(op: OpOverload) -> Callable[..., Any] | None:
+    """The function that gives empty results of the right types. `register_fake` registers one too."""
+    if _META in op.py_kernels:
+        return op.py_kernels[_META]
+    if not has_kernel(op, _META.name):
+        return None
+    return functools.partial(op.redispatch, torch._C.DispatchKeySet(_META))
 
 
 @contextlib.contextmanager

@@ -39,6 +39,15 @@ class Ref:
         """Make a copy of what was taken for a view."""
         self._value, self.parent = self.read(), None
 
+    def alias(self) -> Ref:
+        """Return a view of all of it."""
+        return Ref(self.read(), self, lambda base: base)
+
+    def stand_in(self, value: Tensor) -> None:
+        """Hold another value that equals the present one. It is no write, so no other tensor changes."""
+        self.read()
+        self._value = value
+
     def read(self) -> Tensor:
         if not self.root._writes or not self.parent or not self._view:
             return self._value

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from lowering.aten.internals import OpOverload, schema_of
+from lowering.aten.internals import OpOverload, op_of, schema_of
+from lowering.ir import Unsupported
 
 Rule = Callable[..., Any]
 _Rule = TypeVar("_Rule", bound=Rule)
@@ -28,6 +29,15 @@ def overloads(op: Any) -> list[Any]:
         return [op]
     found = (getattr(op, name) for name in op.overloads())
     return [each for each in found if not any(argument.is_out for argument in schema_of(each).arguments)]
+
+
+def overloads_named_by(option: str, key: Any) -> list[Any]:
+    """The overloads that a key of `rules=`, or of another such option, stands for."""
+    if isinstance(key, OpOverload) or hasattr(key, "overloads"):
+        return overloads(key)
+    if hasattr(key, "register_fake"):  # what torch.library.custom_op returns
+        return [op_of(key)]
+    raise Unsupported(f"{option}= has the key {key!r}, but takes ops such as torch.ops.aten.relu.default")
 
 
 def rule(*ops: Any) -> Callable[[_Rule], _Rule]:

@@ -45,9 +45,9 @@ def returns_written(op: OpOverload) -> bool:
     return any(each.alias_info for each in schema_of(op).returns)
 
 
-def for_rule(op: OpOverload, given: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments as `registry.py` promises them to a rule."""
-    args, kwargs = [], {}
+def with_defaults(op: OpOverload, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments as `registry.py` promises them to a rule, by name and in order."""
+    complete = {}
     for argument in arguments_of(op):
         if argument.name in _ABOUT_MEMORY and op.namespace in ("aten", "prims"):
             continue
@@ -57,11 +57,15 @@ def for_rule(op: OpOverload, given: Mapping[str, Any]) -> tuple[list[Any], dict[
         if argument.N and value is not None:
             value = list(value) if isinstance(value, list | tuple) else [value]
             value = value * argument.N if len(value) == 1 else value
-        if argument.kwarg_only:
-            kwargs[argument.name] = value
-        else:
-            args.append(value)
-    return args, kwargs
+        complete[argument.name] = value
+    return complete
+
+
+def for_rule(op: OpOverload, given: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Those as positional and keyword-only arguments."""
+    complete = with_defaults(op, given)
+    kwargs = {a.name: complete.pop(a.name) for a in arguments_of(op) if a.kwarg_only and a.name in complete}
+    return list(complete.values()), kwargs
 
 
 @functools.cache

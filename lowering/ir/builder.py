@@ -20,6 +20,7 @@ from lowering.ir.ops import Trait
 from lowering.ir.peepholes import simplified, splat_value
 from lowering.ir.scalars import RuntimeScalar
 from lowering.ir.size_policy import ExamplePolicy, SizePolicy
+from lowering.ir.user_ops import OUR_NAMESPACE
 from shape_inference import (
     Condition,
     DimRange,
@@ -144,6 +145,12 @@ class Builder:
             op = Op(name, tuple(operands), dict(attributes), self.location, tuple(regions))
             found = self._seen[-1][key] = self._add(op, types)
         return found
+
+    def append_new(
+        self, name: str, operands: Sequence[Tensor], attributes: Mapping[str, Any], types: Sequence[Type]
+    ) -> tuple[Tensor, ...]:
+        """`append`, even if an equal op is there already."""
+        return self._add(Op(name, tuple(operands), dict(attributes), self.location), types)
 
     def _find(self, key: Hashable) -> tuple[Tensor, ...] | None:
         return next((seen[key] for seen in self._seen if key in seen), None)
@@ -498,6 +505,12 @@ class Builder:
         """A `kind` "FFT", "IFFT", "RFFT" or "IRFFT" over the last axes, whose signal `lengths` are fixed."""
         return self.apply("fft", [x], kind=kind, lengths=tuple(lengths))
 
+    def custom_call(
+        self, target: str, operands: Sequence[Tensor], attributes: str, types: Sequence[Type]
+    ) -> tuple[Tensor, ...]:
+        """An op that only the user's own compiler knows. `ir/user_ops.py` describes `attributes`."""
+        return self.append_new("custom_call", operands, {"target": target, "attributes": attributes}, types)
+
     # Regions
 
     def while_loop(
@@ -537,7 +550,7 @@ class Builder:
         Ours share a body if they are alike, so `key` holds any sizes that the body also uses.
         """
         signature = (name, key, *((x.element, x.shape) for x in operands), *attributes.items())
-        if signature not in self._decompositions or not name.startswith("hlo_export."):
+        if signature not in self._decompositions or not name.startswith(OUR_NAMESPACE):
             self._decompositions[signature] = self.region(operands, decompose, closed=True)
         body = self._decompositions[signature]
         if failures.checks_in(body):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from shape_inference import ExportError
@@ -43,6 +44,15 @@ class Unsupported(ExportError):
     def __init__(self, reason: str, fix: str = "") -> None:
         super().__init__(reason)
         self.reason, self.fix = reason, fix
+
+
+@contextlib.contextmanager
+def with_fix() -> Iterator[None]:
+    """Let an `Unsupported` show its fix, where there is no op for an `Obstacle` to name."""
+    try:
+        yield
+    except Unsupported as error:
+        raise ExportError("\n  fix: ".join(filter(None, (error.reason, error.fix)))) from None
 
 
 @dataclass(frozen=True)

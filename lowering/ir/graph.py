@@ -17,6 +17,7 @@ from lowering.ir import dtypes
 from lowering.ir.errors import Location, Unsupported
 from lowering.ir.ops import OPS, OpDef, Trait
 from lowering.ir.printing import format_graph
+from lowering.ir.user_ops import OUR_NAMESPACE
 from shape_inference import Shape, Size, format_shape, product
 
 if TYPE_CHECKING:
@@ -100,6 +101,10 @@ class Op:
     def kind(self) -> str:
         """Return the op's name, or for a composite, the name of what it computes."""
         return self.attributes["name"] if self.name == "composite" else self.name
+
+    @property
+    def is_users_composite(self) -> bool:
+        return self.name == "composite" and not self.kind.startswith(OUR_NAMESPACE)
 
     @property
     def definition(self) -> OpDef:

@@ -276,6 +276,7 @@ define("sort", None, "axis descending", Trait.COPIES)
 define("while", None, "", Trait.COPIES)
 define("if", 1, "", Trait.COPIES)
 define("composite", None, "name", Trait.COPIES)  # and any attributes of its own. Its body does the rounding
+define("custom_call", None, "target attributes")
 define("bind_size", 1, "name")
 define("check", 1, "message kind")
 # fmt: on

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import re
+import secrets
 from collections.abc import Mapping
 
 import numpy as np
@@ -75,13 +76,14 @@ def to_bytecode(
         raise ExportError(f"the target must be a StableHLO version from {oldest} to {newest}, not {target!r}")
     if _version(target) < _FIRST_WITH_COMPOSITES:
         module = inline_composites(module)
+    placeholder = _MARK + secrets.token_hex(len(_BLANK) // 2).encode()  # which no text of the user's equals
     with bindings.context():
-        seal = {bindings.SEAL: (_MARK + _BLANK + _LENGTH % 0).decode()}
+        seal = {bindings.SEAL: (placeholder + _LENGTH % 0).decode()}
         written = write_module(module, WriterOptions(weights_as_arguments, precision), seal)
         written.operation.verify()
         data = stablehlo.serialize_portable_artifact(written, target)
     del written
-    start = data.rindex(_MARK + _BLANK) + len(_MARK)
+    start = data.rindex(placeholder) + len(_MARK)
     view, length = memoryview(data), _LENGTH % len(data)
     before, after = view[:start], view[start + len(_BLANK) + len(length) :]
     return b"".join([before, _digest(before, length, after), length, after])

@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from lowering.ir import INT32, OPS, Builder, Calling, Module, Tensor, dtypes
-from lowering.mlir import bindings
+from lowering.ir.user_ops import OUR_NAMESPACE
+from lowering.mlir import bindings, user_ops
 from lowering.mlir.bindings import from_location, from_record, ir, named, stablehlo, tensor_type
 from lowering.passes.padding import FORM_KEY
 from shape_inference import FormatError, Shape, SizeEnv, parse_shape
@@ -123,7 +124,7 @@ class _Reader:
             self.vectors[op.result] = sizes
             return []
         if name == "custom_call":
-            return []
+            return self.custom_call(op, attributes) if user_ops.CONFIG in attributes else []
         if (array := self.constant(op, name, attributes)) is not None:
             return b.constant(array, name=getattr(attributes.get(bindings.WEIGHT), "value", ""))
         values = [self.values[x] for x in operands if x not in self.vectors]
@@ -179,13 +180,25 @@ class _Reader:
     def composite(self, values: list[Tensor], attributes: Mapping[str, Any]) -> Sequence[Tensor]:
         function = self.functions[symbol := attributes["decomposition"].value]
         dims = [note[bindings.SIZES].value for note in _argument_notes(function) if note]
-        own = from_record(attributes.get("composite_attributes", ()))
+        name, record = attributes["name"].value, attributes.get("composite_attributes", ())
+        is_ours = name.startswith(OUR_NAMESPACE)
+        own = from_record(record) if is_ours else {"attributes": user_ops.from_dictionary(record)}
 
         def decompose(*operands: Tensor) -> list[Tensor]:
             return self.block(_block(function), *operands, *(self.b.size(self.shape(dim)[0]) for dim in dims))
 
         operands = values[: len(values) - len(dims)]
-        return self.b.composite(attributes["name"].value, operands, own, decompose, key=symbol)
+        return self.b.composite(name, operands, own, decompose, key=symbol)
+
+    def custom_call(self, op: Any, attributes: Mapping[str, Any]) -> Sequence[Tensor]:
+        operands, shapes = list(op.operands), [tuple(x.type.shape) for x in op.results]
+        if user_ops.SHAPE_OPERANDS in attributes:
+            operands, shapes = operands[: -len(shapes)], list(map(self.sizes, operands[-len(shapes) :]))
+        types = list(zip(map(self.dtype, op.results), shapes, strict=True))
+        own = user_ops.from_dictionary(attributes[user_ops.CONFIG])
+        return self.b.custom_call(
+            attributes["call_target_name"].value, [self.values[x] for x in operands], own, types
+        )
 
     def dynamic(self, op: Any, name: str, values: list[Tensor], attributes: Mapping[str, Any]) -> Tensor:
         b, operands = self.b, list(op.operands)

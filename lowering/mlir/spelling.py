@@ -23,6 +23,7 @@ from lowering.mlir.bindings import (
     text,
 )
 from lowering.mlir.scope import Scope
+from lowering.mlir.user_ops import custom_call
 from lowering.passes.exactness import number_in
 from shape_inference import Size, format_size, is_static, symbol
 
@@ -256,6 +257,7 @@ _SPELLINGS: Mapping[str, Callable[..., Any]] = {
 }
 _WITHOUT_ONE_RESULT: Mapping[str, Callable[..., Sequence[Any]]] = {
     "sort": _sort,
+    "custom_call": custom_call,
     "bind_size": _bind_size,
     "check": _check,
 }

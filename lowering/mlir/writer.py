@@ -23,6 +23,7 @@ from lowering.mlir.bindings import (
 )
 from lowering.mlir.scope import Scope
 from lowering.mlir.spelling import spell, spell_exactly, type_of
+from lowering.mlir.user_ops import to_dictionary
 from lowering.passes.exactness import Exactness
 from shape_inference import ExportError, SizeEnv, all_of, format_shape, le, symbol
 from shape_inference.solving import ShapeSolver
@@ -139,22 +140,26 @@ class _Writer:
     def composite(
         self, scope: Scope, op: Op, operands: Sequence[Any], types: Sequence[Any], is_exact: bool
     ) -> Sequence[Any]:
-        attributes = {key: value for key, value in op.attributes.items() if key != "name"}
-        function, dims = self.decomposition(op.attributes["name"], op.regions[0], is_exact)
+        if op.is_users_composite:  # torch_xla and litert-torch write its floats as float32 too
+            attributes = to_dictionary(op.attributes["attributes"], np.float32)
+        else:
+            attributes = to_record({key: value for key, value in op.attributes.items() if key != "name"})
+        function, dims = self.decomposition(op, is_exact)
         made = scope.add(
             "composite",
             types,
             [*operands, *(scope.size(symbol(name)) for name in dims)],
             name=text(op.attributes["name"]),
-            composite_attributes=to_record(attributes),
+            composite_attributes=attributes,
             decomposition=ir.FlatSymbolRefAttr.get(function),
         )
         return list(made.results)
 
-    def decomposition(self, name: str, graph: Graph, is_exact: bool) -> tuple[str, list[str]]:
+    def decomposition(self, op: Op, is_exact: bool) -> tuple[str, list[str]]:
+        graph = op.regions[0]
         if (graph, is_exact) in self.decompositions:
             return self.decompositions[graph, is_exact]
-        name, dims = f"{name.rpartition('.')[2]}_{len(self.decompositions)}", list[str]()
+        name, dims = f"{op.kind.rpartition('.')[2]}_{len(self.decompositions)}", list[str]()
         self.decompositions[graph, is_exact] = name, dims
         function, scope = self.function(name, graph)
 
@@ -167,8 +172,10 @@ class _Writer:
         scope.missing = extra_argument
         for x in reversed(graph.parameters):
             scope.axes.update({size: (scope.values[x], axis) for axis, size in enumerate(x.shape)})
-        self.body(scope, graph, Exactness(graph, is_exact, is_decomposition=True).ops)
-        notes: list[Any] = [{}] * len(graph.parameters) + [{bindings.SIZES: text(dim)} for dim in dims]
+        self.body(scope, graph, Exactness(graph, is_exact, is_decomposition=not op.is_users_composite).ops)
+        named = [*op.attributes.get("padded_dims", ()), *dims]  # the padded forms pass theirs as operands
+        notes: list[Any] = [{}] * (len(scope.block.arguments) - len(named))
+        notes += [{bindings.SIZES: text(dim)} for dim in named]
         self.close(function, scope, graph, notes)
         return name, dims
 

@@ -84,6 +84,8 @@ class Exactness:
 
     def _magnifies(self, op: Op) -> bool:
         """Return whether `op` can turn a change in the last bit of an operand into a large one."""
+        if op.is_users_composite:
+            return any(map(self._magnifies, op.regions[0].walk()))
         if op.name == "composite":
             return self._summary(op.regions[0])[1]
         if op.name == "convert":

@@ -76,8 +76,13 @@ class Rewriter:
                 return b.cond(operands[0], *map(self.body, op.regions))
             case "sort":
                 return b.sort(operands, **op.attributes)
-        if not op.results:
-            return b.append(op.name, operands, op.attributes, [])
+            case "custom_call":
+                types = [(x.element, tuple(map(self.size, x.shape))) for x in op.results]
+                return b.custom_call(operands=operands, types=types, **op.attributes)
+        if not op.results or op.name == "set_dimension_size" or op.results[0].bounded:  # no rule types these
+            return b.append(
+                op.name, operands, op.attributes, [(x.element, x.shape, x.bounded) for x in op.results]
+            )
         return [b.apply(op.name, operands, **op.definition.map_sizes(op.attributes, self.size))]
 
     def body(self, graph: Graph) -> Callable[..., list[Tensor]]:

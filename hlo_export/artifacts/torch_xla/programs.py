@@ -13,7 +13,7 @@ from hlo_export.artifacts.torch_xla.trees import to_spec
 from hlo_export.errors import FormatError
 from lowering.ir import Module, Tensor, Tree
 from lowering.mlir.bytecode import DEFAULT_TARGET, from_bytecode, to_bytecode, to_text
-from lowering.passes.inline import inline_composites
+from lowering.passes.inline import inline_our_composites
 from lowering.passes.padding import pad_to_bounds
 
 METHOD = "forward"
@@ -79,7 +79,7 @@ def _meta(program: Program, form: Module) -> dict[str, Any]:
 
 
 def bundle_of(program: Program, with_text: bool, with_locations: bool) -> Bundle:
-    form = inline_composites(module := program.polymorphic)
+    form = inline_our_composites(module := program.polymorphic)
     if program.dynamism != "polymorphic":
         form = pad_to_bounds(form, program.dynamism == "bounded")
     bytecode = to_bytecode(form, weights_as_arguments=True)

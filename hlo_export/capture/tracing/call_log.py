@@ -113,7 +113,7 @@ class Recorder:
 
     def call(self, name: str, arguments: Sequence[Any], result: Any) -> Call | None:
         """Return the entry for a call that has returned, unless it only asked something of a tensor."""
-        if name in _ANSWERED_BY_STAND_INS:
+        if name in _ANSWERED_BY_STAND_INS or name.startswith("mark_tensor"):  # whose id is new in each run
             return None
         tensors = [x for x in leaves_of(result) if isinstance(x, torch.Tensor)]
         if not (tensors or name in ("__setitem__", "return")):

@@ -15,6 +15,7 @@ from hlo_export.runtime.xla.executable import Executable
 from lowering.ir import Graph, Module
 from lowering.ir.stages import record, run_passes, stage
 from lowering.mlir.bytecode import to_native
+from lowering.passes.custom_calls import refuse_custom_calls
 from lowering.passes.hoist import hoist_weights
 from lowering.passes.staging import unbounded_stages
 
@@ -44,6 +45,7 @@ class Runner:
         device: Device = CPU,
     ) -> None:
         """The weights named in `borrowed` may change afterwards, so those that runs need are copied."""
+        refuse_custom_calls(module)
         target = device.passes
         module = run_passes(target.name, target.symbolic_passes, module)
         with stage(f"{target.name}.hoist_weights", level=logging.DEBUG):

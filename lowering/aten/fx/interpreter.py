@@ -20,6 +20,7 @@ from lowering.aten.numbers.symbols import NotASize, Symbols
 from lowering.aten.refs import Ref, leaves_of, map_leaves, read_all
 from lowering.aten.registry import aten
 from lowering.aten.rules.indexing.items import assume, bound_item
+from lowering.aten.user_ops.marks import MARKS
 from lowering.ir import LoweringError, Obstacle, Tensor, Unsupported, dtypes, obstacle_from
 from shape_inference import DimRange, SizeEnv, eq, format_size
 
@@ -100,7 +101,7 @@ class Interpreter:
             require_dense(starts_dense_storage(recorded(node.args[0])))
         if isinstance(wanted, torch.SymInt) and not self.symbols.knows(expression_of(wanted)):
             bound_item(self.b, result, wanted)
-        if schemas.written_arguments(target):
+        if schemas.written_arguments(target) or target.name() in MARKS:
             return result
         parents = {i: values[x] for i, x in viewed_inputs(node, self.storage_is_recorded).items()}
         return self.dispatcher.as_views(target, given, read_all(result), parents.get)

@@ -10,6 +10,7 @@ from lowering.ir import Graph, LoweringError, Obstacle, Op, Tensor, Trait, dtype
 from lowering.ir.ops import spread
 from lowering.passes.padding.masking import Masker
 from lowering.passes.padding.reshapes import reshape
+from lowering.passes.padding.user_ops import pad_composite, pad_custom_call
 from lowering.passes.rewriter import Pattern, Patterns
 from shape_inference import Shape, Size, is_static, maximum, minimum, names_in
 
@@ -38,7 +39,8 @@ def _pads(name: str) -> Callable[[Pattern], Pattern]:
     return lambda rule: _PATTERNS.on(name)(lambda p, op, *operands: rule(p, op, *operands, **op.attributes))
 
 
-_PATTERNS.on("composite")(Padder.decompose)
+_PATTERNS.on("composite")(pad_composite)
+_PATTERNS.on("custom_call")(pad_custom_call)
 _PATTERNS.on("constant", "check", "fft")(Padder.copy)  # the axes that an FFT reads are fixed
 
 

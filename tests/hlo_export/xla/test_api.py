@@ -112,10 +112,6 @@ def test_options(tmp_path):
         load(tmp_path)(*inputs())
     located = exported_program_to_stablehlo(exported(), StableHLOExportOptions(export_node_metadata=True))
     assert "samples.py" in located.get_stablehlo_text()
-    with pytest.raises(ExportError, match="rules="):
-        exported_program_to_stablehlo(
-            exported(), StableHLOExportOptions(custom_ops_allowed_in_graph={"mine"})
-        )
 
 
 def test_runs_and_saves_again_what_torch_xla_saved(tmp_path):

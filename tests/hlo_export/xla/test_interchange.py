@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves, tree_map
 
 import hlo_export.xla as ours
-from tests.harness import assert_matches
+from tests.harness import Function, assert_matches
 from tests.hlo_export.compile.test_training import Block, Transformer
 from tests.hlo_export.xla.samples import SHAPES, Sample, exported, inputs
 
@@ -72,3 +73,57 @@ def test_torch_xla_may_save_over_our_bundle(tmp_path):
 def test_the_options_start_with_torch_xlas():
     wanted = list(dataclasses.asdict(theirs.StableHLOExportOptions()).items())
     assert list(dataclasses.asdict(ours.StableHLOExportOptions()).items())[: len(wanted)] == wanted
+
+
+class Marked(nn.Module):
+    def __init__(self, builder):
+        super().__init__()
+        self.builder, self.linear = builder, nn.Linear(4, 4)
+
+    def forward(self, x):
+        attributes = {
+            "i": 1,
+            "f": 0.1,
+            "b": True,
+            "s": 'a"b',
+            "is": [1, 2],
+            "fs": [0.5, 1.5],
+            "bs": [True, False],
+        }
+        builder = self.builder("acme.op", attributes)
+        y, z = builder.mark_inputs(x.sin(), x)
+        y, z = builder.mark_outputs(self.linear(y) * z, y + z)
+        return y - z
+
+
+def test_a_composite_is_written_as_torch_xla_writes_it(tmp_path):
+    from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder
+
+    model, x = Marked(StableHLOCompositeBuilder).eval().requires_grad_(False), torch.randn(3, 4)
+    written = []
+    for writer in (theirs, ours):
+        text = writer.exported_program_to_stablehlo(torch.export.export(model, (x,))).get_stablehlo_text()
+        attributes, types = re.search(
+            r'composite "acme.op" .*(composite_attributes = {.*?}), .* : (\(.*)', text
+        ).groups()
+        written.append((attributes, sorted(re.findall("tensor<.*?>", types))))
+    assert written[0] == written[1]
+    ours.save_torch_model_as_stablehlo(model, (x,), tmp_path)
+    assert_matches(on_cpu(theirs.StableHLOGraphModule.load(tmp_path)(x)), model(x))
+
+
+def test_a_custom_call_has_torch_xlas_target():
+    with torch.library._scoped_library("mine", "DEF") as library:
+        library.define("halves(Tensor x) -> (Tensor, Tensor)")
+        library.impl("halves", lambda x: (torch.empty_like(x), x.new_empty(2)), "Meta")
+        calls = []
+        for writer in (theirs, ours):
+            traced = torch.export.export(Function(lambda x: torch.ops.mine.halves(x)), (torch.ones(3),))
+            options = writer.StableHLOExportOptions(custom_ops_allowed_in_graph={"mine"})
+            text = writer.exported_program_to_stablehlo(traced, options).get_stablehlo_text()
+            calls.append(
+                re.search(
+                    r"custom_call (@[\w.]+)\(%arg0\).* : .*?(tensor<3xf32>, tensor<2xf32>)", text
+                ).groups()
+            )
+    assert calls[0] == calls[1]

@@ -7,6 +7,3 @@ from lowering.aten.rules.linalg.matmul import grouped_matmul
 RULES_BY_NAME["transformers::grouped_mm_fallback"] = lambda b, x, y, ends: grouped_matmul(
     b, x, y, ends, None, None
 )
-
-# litert-torch's markers around a composite. What they enclose converts as it is.
-RULES_BY_NAME["litert_torch::mark_tensor"] = lambda b, x, *place: x
