@@ -16,7 +16,7 @@ from shape_inference.conditions import (
     map_sizes,
     negate,
 )
-from shape_inference.dims import DimRange
+from shape_inference.dims import LONGEST_AXIS, DimRange
 from shape_inference.errors import FormatError
 from shape_inference.expressions import (
     SYMBOLIC,
@@ -160,6 +160,14 @@ class SizeEnv:
         if low == high:
             return high
         return Problem.about(names_in(size), self.dims, self.constraints).upper_bound(size)
+
+    def stays_below(self, size: Size, end: int) -> bool:
+        """Whether `size` is known to be less than `end`. An axis without a max still fits in 32 bits."""
+        if (bound := self.upper_bound(size)) is None:
+            axes = (dim for dim in self.dims.values() if dim.max is None and not dim.value_dependent)
+            ranges = self._ranges | {dim.name: (dim.span[0], max(LONGEST_AXIS, dim.usual)) for dim in axes}
+            return interval(canonical(size), ranges)[1] < end
+        return bound < end
 
     def lower_bound(self, size: Size) -> int | None:
         bound = self.upper_bound(-size)

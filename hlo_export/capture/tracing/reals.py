@@ -114,7 +114,7 @@ def _scaled_parts(b: Path, symbols: Symbols, product: Any) -> list[Size] | None:
     if (parts := rounding.scaled_parts(product)) is None:
         return None
     sizes = [int(part) if part.is_number else symbols.size(rounding.without_cast(part)) for part in parts]
-    is_small = (b.sizes.upper_bound(sizes[1]) or 0) < 2**24
+    is_small = b.sizes.stays_below(sizes[1], 2**24)
     return sizes if is_small and all(b.domain.proves(le(0, size)) for size in sizes) else None
 
 

@@ -113,7 +113,7 @@ class Symbols:
         computation = Computation(expression, self._leaves(expression), kind)
         if kind is float and self.is_fraction(expression) and not self.may_be_huge(expression):
             top, bottom = self._ratio(expression)
-            if max(self.sizes.upper_bound(size) or 0 for size in (top, -top, bottom)) < 2**24:
+            if all(self.sizes.stays_below(size, 2**24) for size in (top, -top, bottom)):
                 return replace(computation, ratio=(top, bottom))
         if not (expression.is_Relational or type(expression).__name__ in _ROUNDINGS):
             return computation
@@ -129,8 +129,9 @@ class Symbols:
             return False
         sizes = [value for value in self._leaves(expression).values() if isinstance(value, sympy.Expr)]
         items = [self.sizes.dims[name] for name in names_in(*sizes) if self.sizes.dims[name].value_dependent]
-        bounds = (self.sizes.upper_bound(size) or 0 for size in sizes)
-        return any(dim.max is None and dim.limit is None for dim in items) or max(bounds, default=0) > 2**53
+        if any(dim.max is None and dim.limit is None for dim in items):
+            return True
+        return not all(self.sizes.stays_below(size, 2**53 + 1) for size in sizes)
 
     def number(self, expression: sympy.Basic, b: Builder) -> Any:
         """A plain Python number, for which the sizes in `expression` must be fixed."""
