@@ -63,6 +63,7 @@ class Exploration:
     well_formed: set[Condition] = field(default_factory=set)
     handlers: Handlers = field(default_factory=Handlers)
     unlogged: set[tuple[str, str]] = field(default_factory=set)  # functions; see `call_log.unlogged`
+    plain_lines: set[Location] = field(default_factory=set)  # see `provisional.py`
     forbidden: dict[str, ExportError] = field(default_factory=dict)  # see `Path.forbidden_name`
     guards: list[Guard] = field(default_factory=list)  # all that were met
     paths: dict[Hashable, Sequence[Guard]] = field(default_factory=dict)  # see `note_path`

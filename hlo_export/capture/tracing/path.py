@@ -19,7 +19,7 @@ from hlo_export.capture.tracing.watcher import paused
 from hlo_export.errors import CaptureError, ExportError
 from lowering.aten.context import Context
 from lowering.aten.rules.indexing.items import assume
-from lowering.ir import Graph, Op, Tensor, Trait, ops, splat_value
+from lowering.ir import Graph, Location, Op, Tensor, Trait, ops, splat_value
 from lowering.ir.builder import Type
 from lowering.ir.ops import Attributes, OpDef
 from lowering.ir.size_policy import SizePolicy, default_message
@@ -37,6 +37,7 @@ from shape_inference import (
     evaluate,
     format_size,
     le,
+    maximum,
     names_in,
     ne,
     negate,
@@ -86,6 +87,8 @@ class Path(Context):
         self.exploration = exploration
         self.progress = Progress(Region(self.sizes), prefix)
         self.probe: Probe | None = None
+        self.provisional_lines: set[Location] = set()  # see `provisional.py`
+        self.part_loop: Any = None  # the one that is running; see `part_loops.py`
 
     @property
     def domain(self) -> Region:
@@ -358,8 +361,29 @@ class Path(Context):
         """Where only this path makes a size a number, its symbol stays, as it does on the other paths."""
         size = super().same_size(a, b)
         if self.all_guards and not self.sizes.equal(a, b):
-            return b if isinstance(a, int) else a
+            size = b if isinstance(a, int) else a
+        for own, other in ((a, b), (b, a)):
+            if self._meets_declared(own, other):
+                assume(self, le(own, other))  # which bounds it
+                return other
         return size
+
+    def _meets_declared(self, size: Size, target: Size) -> bool:
+        """Whether a size that depends on values meets one that follows from the Dims alone."""
+        is_declared = not isinstance(target, int) and self.sizes.example(target) is not None
+        return is_declared and self.sizes.example(size) is None and not self.in_region
+
+    def broadcast(self, x: Tensor, shape: Sequence[Size], dims: Sequence[int] | None = None) -> Tensor:
+        """An axis whose size depends on values may be 1 or whole. One gather serves both."""
+        for axis, place in enumerate(range(len(shape) - x.rank, len(shape)) if dims is None else dims):
+            size, target = x.shape[axis], shape[place]
+            if self._meets_declared(size, target) and not self.exploration.handlers.any_catch:
+                message = f"the sizes {format_size(size)} and {format_size(target)} must be equal"
+                self.require(any_of(eq(size, target), eq(size, 1)), message)
+                assume(self, le(size, self.sizes.simplify(maximum(target, 1))))
+                rows = self.pad_axis(x, axis, 0, 1)  # so that there is one to read, until the check fails
+                x = self.take(rows, self.clamp(self.iota([target]), 0, maximum(size - 1, 0)), axis)
+        return super().broadcast(x, shape, dims)
 
     def _stretches(self, size: Size, target: Size) -> bool:
         if isinstance(size, int) or target == 1 or self.sizes.equal(size, target):
@@ -367,6 +391,12 @@ class Path(Context):
         stretches = all_of(eq(size, 1), ne(target, 1))
         if self.exploration.handlers.any_catch and self.may_be_caught():  # no size may be left out there
             return self.decide(stretches)
+        if self._meets_declared(size, target) and not self.exploration.handlers.any_catch:
+            return True  # `broadcast` sees to it
+        if self._meets_declared(
+            target, size
+        ):  # so that the path on which it is 1 is known to lack the example
+            return self.decide(eq(size, 1)) and self.decide(ne(target, 1))
         unnamed = self.exploration.unnamed
         forms = [linear_form(n) for n in (size, target) if not isinstance(n, int)]
         names = [form[0] for form in forms if form and not self.sizes.dims[form[0]].value_dependent]
@@ -419,7 +449,8 @@ class _PathPolicy(SizePolicy[Path]):
             if condition in well_formed:
                 continue
             if b._depends_on_values(condition):
-                if not b.domain.proves(condition):
+                dims = (b.sizes.dims[name] for name in condition_names(condition))
+                if any(None in (dim.min, dim.max) for dim in dims) or not b.domain.proves(condition):
                     assume(b, condition)
             elif b.sizes.is_evident(condition) or Region(SizeEnv(b.exploration.dims)).proves(condition):
                 well_formed.add(condition)

@@ -66,7 +66,7 @@ def repeated_positions(b: Builder, repeats: Tensor, output_size: Size | None) ->
     counts = b.convert(repeats, torch.int32)
     b.check(counts >= 0, "the numbers of repeats must not be negative")
     if output_size is None:
-        output_size = size_from(b, total(b.maximum(counts, 0), 0), None)
+        output_size = size_from(b, b.reduce(repeats, "add", [0]), None)  # as `repeats.sum()`, for one size
     else:
         b.check(b.eq(total(counts, 0), output_size), "output_size must be the sum of the repeats")
     found = bisect(b, cumsum(b, counts, 0), b.iota([output_size]), right=True)
