@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from lowering.aten.registry import aten, rule
-from lowering.aten.rules.common import axis_of, replaced
+from lowering.aten.rules.common import axis_of, element, replaced
+from lowering.aten.rules.indexing.items import item
 from lowering.ir import Builder, Tensor, Unsupported
 from shape_inference import Size, eq, floordiv, le, maximum, minimum, product
 
@@ -24,6 +25,12 @@ def _inferred(b: Builder, count: Size, shape: Sequence[Size]) -> list[Size]:
 @rule(aten._reshape_alias, prims.reshape)
 def reshape(b: Builder, x: Tensor, shape: Sequence[Size], stride: Any = None) -> Tensor:
     return b.reshape(x, _inferred(b, x.numel, shape))
+
+
+@rule(aten._reshape_from_tensor)
+def reshape_from_tensor(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
+    axes = range(b.static(shape.shape[0], "the number of axes"))
+    return reshape(b, x, [item(b, element(b, shape, 0, axis)) for axis in axes])
 
 
 @rule(aten.view_as, aten.reshape_as)
