@@ -1,4 +1,5 @@
 from .artifacts.loading import load as load
+from .artifacts.methods import Methods as Methods
 from .artifacts.program import Program as Program
 from .artifacts.tflite.model import TFLiteModel as TFLiteModel
 from .capture.composite_builder import StableHLOCompositeBuilder as StableHLOCompositeBuilder
@@ -12,6 +13,7 @@ from .errors import ShapeError as ShapeError
 from .errors import SizeLimitWarning as SizeLimitWarning
 from .errors import Unsupported as Unsupported
 from .errors import VerificationError as VerificationError
+from .export import export_methods as export_methods
 from .export import export_to_stablehlo as export_to_stablehlo
 from .generation.decoding import generate as generate
 from .generation.exporting import export_for_generation as export_for_generation

@@ -20,6 +20,7 @@ from hlo_export.conversion.pipeline import DEFAULT_SIGNATURE
 from hlo_export.conversion.targets import LITERT_TORCH
 from hlo_export.errors import ExportError, ShapeError
 from hlo_export.interface.signature import Signature
+from hlo_export.linking import linked
 from hlo_export.runtime.litert.runner import Runner
 from lowering.ir import dtypes
 from lowering.ir.calling import leaves
@@ -174,6 +175,9 @@ class Converter:
         if samples is not None and not mode:
             raise ExportError("samples= serves quantisation, but quantize= is not given")
         programs = {name: _export(strict_export is True, *call) for name, call in self._signatures.items()}
+        programs = {
+            name: _renamed(each, set(self._signatures[name][2])) for name, each in linked(programs).items()
+        }
         is_pt2e = getattr(quant_config, "pt2e_quantizer", None) is not None
         if is_pt2e and not any(has_scales(program.polymorphic) for program in programs.values()):
             raise ExportError(
@@ -203,17 +207,22 @@ def _mode_in(config: Any) -> str | None:
 
 
 def _export(strict: bool, module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Program:
-    """With litert-torch's names on its tensors."""
     try:
-        program = hlo_export.export_to_stablehlo(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        return hlo_export.export_to_stablehlo(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     except ExportError:
         if not strict:
             raise
         # Dynamo comes second, since it never sees what the model does at sizes 0 and 1.
         traced = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=True)
-        program = hlo_export.export_to_stablehlo(traced)
+        return hlo_export.export_to_stablehlo(traced)
+
+
+def _renamed(program: Program, keywords: set[str]) -> Program:
+    """With litert-torch's names on its tensors."""
     exported = boundary.without_input_writes(program.polymorphic)
-    return Program(boundary.renamed(exported, *_names(program.signature, set(kwargs))))
+    return Program(
+        boundary.renamed(exported, *_names(program.signature, keywords)), state=program.shared_state
+    )
 
 
 def _names(signature: Signature, keywords: set[str]) -> tuple[list[str], list[str]]:

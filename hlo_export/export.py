@@ -1,24 +1,28 @@
-"""The entry point."""
+"""The entry points."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 
 from hlo_export import verification
+from hlo_export.artifacts.methods import Methods
 from hlo_export.artifacts.program import Origin, Program, check_dynamism
 from hlo_export.capture.declarations import declare
 from hlo_export.capture.exported.lowering import capture_program
+from hlo_export.capture.methods import Request, naming_method
 from hlo_export.capture.pipeline import capture_model
+from hlo_export.capture.roots import method_name, method_of
 from hlo_export.errors import CaptureError
 from hlo_export.interface.coverage import warn_caller
+from hlo_export.linking import programs_of
 from lowering.aten.dispatch import RulesAndUserOps
+from lowering.ir import Module
 from lowering.ir.stages import stage
 
 
 def export_to_stablehlo(
-    model: torch.nn.Module | ExportedProgram,
+    model: Callable[..., Any] | ExportedProgram,
     args: tuple[Any, ...] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -33,7 +37,7 @@ def export_to_stablehlo(
     """Export `model` to StableHLO, valid for every size that `dynamic_shapes` allows.
 
     Args:
-        model: a module, or an ExportedProgram, which brings its own inputs and shapes.
+        model: a module, a method or a function. Or an ExportedProgram, which brings its inputs and shapes.
         args, kwargs: example inputs. They may be left out where `dynamic_shapes` spells out every axis.
         dynamic_shapes: as for `torch.export.export`.
         dynamism: "polymorphic", "bounded" or "padded".
@@ -64,18 +68,73 @@ def export_to_stablehlo(
         with stage("export"):
             module, shared = capture_program(model, rules, trust_small_sizes)
         example = model.example_inputs if not args and not kwargs else (args or (), kwargs or {})
-    elif isinstance(model, torch.nn.Module):
-        declared = declare(model, args, kwargs, dynamic_shapes)
+        program = Program(module, dynamism, Origin(model, example, shared.names, shared.check))
+    elif callable(model) and not isinstance(model, type):
+        request = Request(model, declare(model, args, kwargs, dynamic_shapes), rules, method_name(model))
         with stage("export"):
-            module, shared = capture_model(model, declared, rules)
-        example = declared.call(declared.leaves)
+            captured = capture_model({"": request})
+        program = programs_of(captured, {"": dynamism}, are_methods=False)[""]
+        module = captured.modules[""]
     else:
         raise CaptureError(
-            f"the model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"
+            f"the model must be an nn.Module, a function or an ExportedProgram, not {type(model).__name__}"
         )
-    for name in rules.user_ops.missing_from(module.main):
-        warn_caller(UserWarning(f"nothing became {name!r}: no result comes from a call of that op or class"))
-    program = Program(module, dynamism, Origin(model, example, shared.names, shared.check))
+    _warn_of_unused(rules, [module])
     if verify:
         verification.verify(program)
     return program
+
+
+def export_methods(
+    model: Any,
+    methods: Mapping[str, Any],
+    *,
+    kwargs: Mapping[str, Mapping[str, Any]] | None = None,
+    dynamic_shapes: Mapping[str, Any] | None = None,
+    dynamism: str = "polymorphic",
+    rules: Mapping[Any, Callable[..., Any]] | None = None,
+    composites: Mapping[Any, Any] | None = None,
+    custom_calls: Mapping[Any, Any] | Iterable[Any] | None = None,
+    verify: bool = False,
+) -> Methods:
+    """Export several methods of `model`, which may then be called in any order, and share their state.
+
+    The result is a dict of programs. It saves as one bundle, and converts to one file.
+
+    Args:
+        model: a module, or any other object.
+        methods: the example arguments of each, by its name: a tuple, or a dict of keyword arguments.
+            "forward" calls the module itself, and "encoder.step" is a method of a submodule.
+        kwargs, dynamic_shapes: by the name of a method, as for `export_to_stablehlo`.
+        dynamism, rules, composites, custom_calls: as for `export_to_stablehlo`.
+        verify: compare each with PyTorch across its ranges, and then all in mixed orders.
+    """
+    check_dynamism(dynamism)
+    if not isinstance(methods, Mapping) or not methods:
+        raise CaptureError('methods must give example arguments by name, as in {"step": (x,), "reset": ()}')
+    for option, given in (("kwargs", kwargs), ("dynamic_shapes", dynamic_shapes)):
+        if given is not None and not (isinstance(given, Mapping) and given.keys() <= methods.keys()):
+            raise CaptureError(f"{option} must be a dict with some of the keys {list(methods)}")
+    rules = RulesAndUserOps(rules, composites, custom_calls)
+    requests = {}
+    for name, args in methods.items():
+        root, named = method_of(model, name), dict((kwargs or {}).get(name) or {})
+        if isinstance(args, Mapping):
+            named = {**args, **named}
+            args = ()
+        with naming_method(name):
+            declared = declare(root, args, named, (dynamic_shapes or {}).get(name))
+        requests[name] = Request(root, declared, rules, name)
+    with stage("export"):
+        captured = capture_model(requests, named_from=[model])
+    programs = Methods(programs_of(captured, dict.fromkeys(requests, dynamism), are_methods=True))
+    _warn_of_unused(rules, captured.modules.values())
+    if verify:
+        verification.verify(programs)
+    return programs
+
+
+def _warn_of_unused(rules: RulesAndUserOps, modules: Iterable[Module]) -> None:
+    missing = [set(rules.user_ops.missing_from(module.main)) for module in modules]
+    for name in sorted(set.intersection(*missing)):
+        warn_caller(UserWarning(f"nothing became {name!r}: no result comes from a call of that op or class"))

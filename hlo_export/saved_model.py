@@ -1,19 +1,24 @@
-"""Writing a program as a TensorFlow SavedModel: one XlaCallModule op, with the weights as variables."""
+"""Writing programs as a TensorFlow SavedModel: an XlaCallModule op for each, and weights as variables."""
 
 import dataclasses
 import functools
+import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hlo_export.artifacts.loading import Source, as_program
+import numpy as np
+
+from hlo_export.artifacts.loading import Source, as_programs
+from hlo_export.artifacts.methods import with_distinct_state
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.description import tensor_names
 from hlo_export.errors import ExportError
 from hlo_export.interface.atomic import atomic_folder
 from hlo_export.interface.formats import FolderFormat
+from hlo_export.linking import linked
 from hlo_export.runtime.xla.targets import FOR_ANY_DEVICE
 from lowering.ir import Graph, Module, Op, Tensor
 from lowering.ir.names import claim
@@ -39,7 +44,7 @@ SAVED_MODEL = FolderFormat("a SavedModel", ".savedmodel", _parts)
 
 
 def to_saved_model(
-    program: "Program | Source",
+    program: "Program | Source | Mapping[str, Program | Source]",
     path: str | os.PathLike[str],
     *,
     serving_key: str = SERVING,
@@ -47,28 +52,27 @@ def to_saved_model(
 ) -> None:
     """Write a folder that TensorFlow alone loads, and serves at every size.
 
-    `program` may be whatever `load` takes. The inputs and outputs are named as in its `.tflite` file.
+    `program` may be whatever `load` takes, or several of those by signature name, such as `export_methods`
+    gives. The inputs and outputs are named as in its `.tflite` file.
 
     Args:
-        serving_key: the name of the signature.
-        function_alias: a name by which TensorFlow's tools find the function.
+        serving_key: the name of the signature, if there is one program.
+        function_alias: a name by which TensorFlow's tools find the function of the first.
     """
-    tf, program = optional("tensorflow", "tensorflow"), as_program(program)
-    refuse_custom_calls(program.polymorphic, "TensorFlow")
-    root = tf.Module()
-    module, (inputs, outputs) = program.polymorphic, tensor_names(program.signature, {})
-    specs = [
-        tf.TensorSpec(_shape(x), x.element, name)
-        for x, name in zip(module.main.parameters, _keywords(inputs), strict=True)
-    ]
-    call = _caller(tf, root, module)
-    root.f = tf.function(call, input_signature=specs, autograph=False)
-    serve = tf.function(lambda *given: dict(zip(outputs, root.f(*given), strict=True)), autograph=False)
-    signatures = {serving_key: serve.get_concrete_function(*specs)}
-    if module.state:
-        root.state = dict(
-            zip(inputs[len(module.inputs) :], map(tf.Variable, module.state.values()), strict=True)
-        )
+    tf = optional("tensorflow", "tensorflow")
+    programs = with_distinct_state(linked(as_programs(program, serving_key)))
+    root, weights = tf.Module(), _Weights(tf)
+    root.functions, root.state, signatures = [], {}, {}
+    for name, each in programs.items():
+        refuse_custom_calls(each.polymorphic, "TensorFlow")
+        function, signatures[name] = _functions(tf, each, weights)
+        root.functions.append(function)
+        state_names = each.signature.ports.parameters(tensor_names(each.signature, {})[0]).state
+        for key, array in each.polymorphic.state.items():
+            if state_names[key] not in root.state:
+                root.state[state_names[key]] = tf.Variable(array)
+    root.f, root.weights = root.functions[0], weights.variables
+    if root.state:
         read = tf.function(lambda: {name: x.value() for name, x in root.state.items()}, autograph=False)
         signatures.setdefault("initial_state", read.get_concrete_function())
     options = tf.saved_model.SaveOptions(
@@ -76,6 +80,37 @@ def to_saved_model(
     )
     with atomic_folder(path, SAVED_MODEL) as folder:
         tf.saved_model.save(root, str(folder), signatures, options)
+
+
+class _Weights:
+    """A variable for each weight. Equal ones have the same."""
+
+    def __init__(self, tf: Any) -> None:
+        self._tf = tf
+        self._known: dict[tuple[Any, ...], Any] = {}
+
+    @property
+    def variables(self) -> list[Any]:
+        return list(self._known.values())
+
+    def variable(self, array: np.ndarray) -> Any:
+        digest = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
+        key = array.dtype, array.shape, digest
+        if key not in self._known:
+            self._known[key] = self._tf.Variable(array, trainable=False)
+        return self._known[key]
+
+
+def _functions(tf: Any, program: Program, weights: _Weights) -> tuple[Any, Any]:
+    """Return a function that gives a list, and a signature that gives a dict."""
+    module, (inputs, outputs) = program.polymorphic, tensor_names(program.signature, {})
+    specs = [
+        tf.TensorSpec(_shape(x), x.element, name)
+        for x, name in zip(module.main.parameters, _keywords(inputs), strict=True)
+    ]
+    function = tf.function(_caller(tf, weights, module), input_signature=specs, autograph=False)
+    serve = tf.function(lambda *given: dict(zip(outputs, function(*given), strict=True)), autograph=False)
+    return function, serve.get_concrete_function(*specs)
 
 
 def _keywords(names: Sequence[str]) -> list[str]:
@@ -110,16 +145,15 @@ def _compilable(module: Module) -> tuple[Module, Mapping[int, Sequence[int]], li
     return dataclasses.replace(module, main=graph), axes, checks
 
 
-def _caller(tf: Any, root: Any, module: Module) -> Callable[..., list[Any]]:
-    """`root` keeps the weights."""
+def _caller(tf: Any, weights: _Weights, module: Module) -> Callable[..., list[Any]]:
     xla, count = optional("tensorflow.compiler.tf2xla.python.xla", "tensorflow"), len(module.main.results)
     module, padded, checks = _compilable(module)
-    root.weights = [tf.Variable(array, trainable=False) for array in module.weights.values()]
+    variables = list(map(weights.variable, module.weights.values()))
     code, results = to_bytecode(module, weights_as_arguments=True, precision="highest"), module.main.results
 
     def call(*inputs: Any) -> list[Any]:
         values = xla.call_module(
-            [*inputs, *root.weights],
+            [*inputs, *variables],
             version=_CONVENTION,
             module=code,
             Tout=[x.element for x in results],

@@ -6,7 +6,7 @@ const SUBGRAPH = { tensors: 0, inputs: 1, outputs: 2 };
 const TENSOR = { shape: 0, shapeSignature: 7 };
 const SIGNATURE = { key: 2, subgraph: 4 };
 const METADATA = { name: 0, buffer: 1 };
-const NEWEST_VERSION = 2;
+const NEWEST_VERSION = 3;
 
 /**
  * @param {ArrayBuffer | Uint8Array} contents The file. It is left as it is.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 
 from hlo_export.errors import CaptureError, LoweringError
@@ -12,7 +11,7 @@ from lowering.ir import Location, Obstacle
 
 
 def check_support(
-    model: torch.nn.Module | ExportedProgram,
+    model: Callable[..., Any] | ExportedProgram,
     args: tuple[Any, ...] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,

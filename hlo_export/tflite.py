@@ -43,10 +43,13 @@ def to_tflite(
     keep_nan: bool = True,
     fixed_size: bool | None = None,
     winograd: bool | None = None,
+    state: str = "explicit",
     dynamic_shapes: Any = None,
     verify: bool = False,
 ) -> TFLiteModel:
     """Convert a `Program`, or whatever `load` takes; or several of these, by signature name.
+
+    Programs of one model share their state, whether or not `export_methods` exported them together.
 
     Args:
         target: "cpu"; or "gpu" or "web", for a file that LiteRT's GPU accelerator or LiteRT.js takes whole.
@@ -67,18 +70,24 @@ def to_tflite(
             default it is, if it has a bound. False gives a file that is safe only on the `Interpreter`.
         winograd: for the 3x3 convolutions of a float CPU file. True also allows tiles of 4, which are faster,
             but in which an input disturbs outputs that do not read it. False gives a slower, smaller file.
+        state: "explicit", for state that each call takes and returns; or "variables", which LiteRT keeps.
         dynamic_shapes: names and bounds for the dynamic axes, as for `load`.
         verify: compare the file with the program at several sizes.
 
     Raises:
         LoweringError: some ops cannot be expressed by LiteRT's builtin ops.
     """
-    from hlo_export.artifacts.loading import as_program  # it imports JAX, which running a file does not need
+    from hlo_export.artifacts.loading import as_programs  # it imports JAX, which running a file does not need
+    from hlo_export.linking import linked
 
     packages.schema()
     chosen = target_named(target)
     if buckets and "buckets" not in chosen.own_options:
         raise ExportError('buckets are for the targets "gpu" and "web"; this one needs none')
+    if state not in ("explicit", "variables"):
+        raise ExportError(f'state must be "explicit" or "variables", but is {state!r}')
+    if state == "variables" and "state" not in chosen.own_options:
+        raise ExportError(f'the target "{chosen.name}" has no variables; leave out state="variables"')
     mode = quantization.mode_of(quantize, chosen, has_samples=samples is not None)
     if samples is not None and not (mode or integer_io or chosen.float_reference):
         raise ExportError("samples= serves quantisation, but quantize= is not given")
@@ -101,10 +110,9 @@ def to_tflite(
         keep_float=keep_float,
         integer_io=integer_io,
         winograd=winograd,
+        state=state,
     )
-    sources = source if isinstance(source, Mapping) else {DEFAULT_SIGNATURE: source}
-    programs = {name: as_program(each, dynamic_shapes) for name, each in sources.items()}
-    model = convert(programs, options, chosen)
+    model = convert(linked(as_programs(source, DEFAULT_SIGNATURE, dynamic_shapes)), options, chosen)
     if verify:
         from hlo_export.verification import verify_conversion  # it imports torch
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from hlo_export.artifacts.state import checked_state
 from hlo_export.errors import ShapeError
 from hlo_export.interface import nesting
 from hlo_export.interface.signature import Signature
@@ -29,6 +30,9 @@ class Artifact(abc.ABC):
 
     @abc.abstractmethod
     def current_state(self) -> Mapping[str, np.ndarray]: ...
+
+    @abc.abstractmethod
+    def _replace_state(self, arrays: Mapping[str, np.ndarray]) -> None: ...
 
     @abc.abstractmethod
     def run_in_place(self, given: Mapping[str, Any], buckets: Mapping[str, int]) -> dict[str, Any]:
@@ -74,3 +78,10 @@ class Artifact(abc.ABC):
     def state(self) -> dict[str, Any]:
         """A copy of the tensors that calls change."""
         return {name: dtypes.to_torch(array.copy()) for name, array in self.current_state().items()}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state` gave, as tensors or arrays.
+
+        Raises `ShapeError`, and changes nothing, if a name, a shape or a dtype is wrong.
+        """
+        self._replace_state(checked_state(state, self.current_state()))

@@ -1,29 +1,33 @@
-"""A saved program: a folder with a manifest, bytecode and safetensors. docs/format.md describes it."""
+"""Saved programs: a folder with a manifest, bytecode and safetensors. docs/format.md describes it."""
 
 import hashlib
 import json
 import os
 import re
 import shutil
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from hlo_export.errors import FormatError
+from hlo_export.errors import ExportError, FormatError
 from hlo_export.interface.atomic import hidden_beside, publish, read_whole, staging
 from hlo_export.interface.formats import LITTER, Format
 from lowering.ir import Module
 from lowering.mlir.bytecode import from_bytecode, to_bytecode
 
 MANIFEST = "manifest.json"
-_FORMAT, _VERSION = "hlo-export bundle", 1
+_FORMAT = "hlo-export bundle"
+_ONE_PROGRAM, _METHODS = 1, 2  # the versions
 _SUFFIXES = {"program": ".mlirbc", "weights": ".safetensors"}
 _PART = re.compile(r"program-[0-9a-f]{16}\.mlirbc|weights-[0-9a-f]{16}\.safetensors")
 _LARGEST_MANIFEST = 1 << 20
+
+Saved: TypeAlias = tuple[Module, Any]  # a polymorphic module, and the dynamism that it was exported with
 
 
 def _sha256(path: Path) -> str:
@@ -41,10 +45,14 @@ def _is_bundle(folder: Path) -> bool:
 def _listed(folder: Path) -> set[Path]:
     """The parts that the manifest names, if there is a sound one."""
     try:
-        names = [file["path"] for file in _read_manifest(folder)["files"].values()]
-        return {folder / name for name in names if _PART.fullmatch(name)}
+        return {folder / name for name in _paths_in(_read_manifest(folder)) if _PART.fullmatch(name)}
     except (FormatError, LookupError, TypeError, AttributeError):
         return set()
+
+
+def _paths_in(manifest: Mapping[str, Any]) -> set[str]:
+    owners = [manifest, *manifest.get("methods", {}).values()]
+    return {file["path"] for owner in owners for file in owner["files"].values()}
 
 
 def _is_named_after_content(file: Path) -> bool:
@@ -73,45 +81,71 @@ BUNDLE = _BundleFormat("a bundle", "")
 
 
 def save(module: Module, dynamism: str, path: str | os.PathLike[str]) -> None:
+    _save({"": (module, dynamism)}, _ONE_PROGRAM, path)
+
+
+def save_methods(programs: Mapping[str, Saved], path: str | os.PathLike[str]) -> None:
+    """In the programs of one model, weights or state of one name are one tensor."""
+    _save(programs, _METHODS, path)
+
+
+def _save(programs: Mapping[str, Saved], version: int, path: str | os.PathLike[str]) -> None:
     """Files are named after their content and the manifest is replaced last, so a save is atomic."""
     folder = BUNDLE.target(path)
     BUNDLE.require_replaceable(folder)
     is_new = not folder.exists()
     try:
         with staging(folder / MANIFEST, path) as staged:
-            _write(module, dynamism, staged, folder)
+            _write(programs, version, staged, folder)
     finally:
         if is_new:
             with suppress(OSError):  # it is empty only if the save failed
                 folder.rmdir()
 
 
-def _write(module: Module, dynamism: str, staged: Path, folder: Path) -> None:
-    (staged / "program").write_bytes(to_bytecode(module, weights_as_arguments=True))
+def _write(programs: Mapping[str, Saved], version: int, staged: Path, folder: Path) -> None:
+    codes = [staged / f"program{number}" for number in range(len(programs))]
+    for code, (module, _) in zip(codes, programs.values(), strict=True):
+        code.write_bytes(to_bytecode(module, weights_as_arguments=True))
     try:
-        safetensors.numpy.save_file(_storable(module), staged / "weights")
+        safetensors.numpy.save_file(_storable(module for module, _ in programs.values()), staged / "weights")
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error
-    shutil.copymode(staged / "program", staged / "weights")
-    files, earlier = {}, _listed(folder)
-    for part, suffix in _SUFFIXES.items():
-        digest = _sha256(staged / part)
-        files[part] = {"path": f"{part}-{digest[:16]}{suffix}", "sha256": digest}
-        publish(staged / part, folder / files[part]["path"])
-    manifest = {"format": _FORMAT, "version": _VERSION, "dynamism": dynamism, "files": files}
+    shutil.copymode(codes[0], staged / "weights")
+    earlier = _listed(folder)
+
+    def published(file: Path, part: str) -> dict[str, dict[str, str]]:
+        digest = _sha256(file)
+        name = f"{part}-{digest[:16]}{_SUFFIXES[part]}"
+        publish(file, folder / name)
+        return {part: {"path": name, "sha256": digest}}
+
+    methods: dict[str, Any] = {
+        name: {"dynamism": dynamism, "files": published(code, "program")}
+        for code, (name, (_, dynamism)) in zip(codes, programs.items(), strict=True)
+    }
+    manifest: dict[str, Any] = {"format": _FORMAT, "version": version}
+    manifest |= methods[""] if version == _ONE_PROGRAM else {"methods": methods, "files": {}}
+    manifest["files"] |= published(staged / "weights", "weights")
     (staged / MANIFEST).write_bytes(f"{json.dumps(manifest, indent=2)}\n".encode())
     publish(staged / MANIFEST, folder / MANIFEST)
-    current = {file["path"] for file in files.values()}
+    current = _paths_in(manifest)
     for entry in list(folder.iterdir()):
         with suppress(OSError):  # Windows keeps a file that is being loaded, until a later save
             if entry.name not in current and (entry in earlier or _is_named_after_content(entry)):
                 entry.unlink()
 
 
-def _storable(module: Module) -> dict[str, np.ndarray]:
+def _storable(modules: Iterable[Module]) -> dict[str, np.ndarray]:
     """safetensors writes memory as it lies, keeps "__metadata__" for itself, and has no complex128."""
+    arrays: dict[str, np.ndarray] = {}
+    for module in modules:
+        for name, array in (*module.weights.items(), *module.state.items()):
+            known = arrays.setdefault(name, array)
+            if known is not array and (known.dtype, known.tobytes()) != (array.dtype, array.tobytes()):
+                raise ExportError(f"the programs have different tensors named {name!r}; save each by itself")
     stored = {}
-    for name, array in (*module.weights.items(), *module.state.items()):
+    for name, array in arrays.items():
         array = np.require(array, requirements="C")
         if array.dtype.kind == "c":
             stored[f"complex/{name}"] = array[..., None].view(array.real.dtype)
@@ -130,14 +164,14 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise FormatError(f"{file} is damaged: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise FormatError(f"{file} is not the manifest of an hlo-export bundle")
-    if type(version := manifest.get("version")) is not int or version != _VERSION:
+    if type(version := manifest.get("version")) is not int or version not in (_ONE_PROGRAM, _METHODS):
         raise FormatError(f"{folder} has format version {version!r}; upgrade hlo-export to read newer ones")
     return manifest
 
 
-def _verified_file(folder: Path, manifest: dict[str, Any], part: str) -> Path:
+def _verified_file(folder: Path, owner: Any, part: str) -> Path:
     try:
-        name, digest = (manifest["files"][part][key] for key in ("path", "sha256"))
+        name, digest = (owner["files"][part][key] for key in ("path", "sha256"))
     except (LookupError, TypeError) as error:
         raise FormatError(f"the manifest in {folder} is damaged: it does not describe the {part}") from error
     if not isinstance(name, str) or not name.isprintable() or name != Path(name).name or name in ("", ".."):
@@ -150,15 +184,23 @@ def _verified_file(folder: Path, manifest: dict[str, Any], part: str) -> Path:
     return file
 
 
-def load(folder: Path) -> tuple[Module, Any]:
-    """The polymorphic module, and the dynamism that it was exported with."""
-    code, arrays, dynamism = read_whole(folder / MANIFEST, lambda: _read(folder))
-    return from_bytecode(code, arrays), dynamism
+def load(folder: Path) -> Saved | dict[str, Saved]:
+    """The one program, or that of each method by its name."""
+    codes, arrays, version = read_whole(folder / MANIFEST, lambda: _read(folder))
+    programs = {name: (from_bytecode(code, arrays), dynamism) for name, (code, dynamism) in codes.items()}
+    return programs[""] if version == _ONE_PROGRAM else programs
 
 
-def _read(folder: Path) -> tuple[bytes, dict[str, np.ndarray], Any]:
+def _read(folder: Path) -> tuple[dict[str, tuple[bytes, Any]], dict[str, np.ndarray], int]:
     manifest = _read_manifest(folder)
-    program, weights = (_verified_file(folder, manifest, part) for part in _SUFFIXES)
+    methods = {"": manifest} if manifest["version"] == _ONE_PROGRAM else manifest.get("methods")
+    if not isinstance(methods, dict) or not methods or not all(name.isprintable() for name in methods):
+        raise FormatError(f"the manifest in {folder} is damaged: it does not describe the methods")
+    codes = {
+        name: (_verified_file(folder, method, "program").read_bytes(), method.get("dynamism"))
+        for name, method in methods.items()
+    }
+    weights = _verified_file(folder, manifest, "weights")
     arrays = {}
     try:  # copied, since a mapping would change with the file
         for key, array in safetensors.numpy.load_file(weights, backend="pread").items():
@@ -168,4 +210,4 @@ def _read(folder: Path) -> tuple[bytes, dict[str, np.ndarray], Any]:
             arrays[name] = array
     except (safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
         raise FormatError(f"{weights} is damaged: {error}") from error
-    return program.read_bytes(), arrays, manifest.get("dynamism")
+    return codes, arrays, manifest["version"]

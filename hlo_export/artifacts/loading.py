@@ -1,12 +1,14 @@
 """Programs from files, and from whatever else holds StableHLO."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
 
 from hlo_export.artifacts import bundle, importing
+from hlo_export.artifacts.methods import Methods, state_of
 from hlo_export.artifacts.program import DYNAMISMS, Program, check_dynamism
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.artifacts.torch_xla import folders
@@ -23,11 +25,12 @@ from lowering.mlir.foreign.syntax import parse
 Source: TypeAlias = "str | os.PathLike[str] | bytes | jax.export.Exported"
 
 
-def load(path: Source, *, dynamic_shapes: Any = None, dynamism: str | None = None) -> Program:
-    """Read a bundle that `Program.save` wrote, or StableHLO from any producer.
+def load(path: Source, *, dynamic_shapes: Any = None, dynamism: str | None = None) -> Any:
+    """Read a bundle that `Program.save` wrote, or StableHLO from any producer, and return a `Program`.
 
     That may be bytecode, MLIR text, a `jax.export.Exported` or its serialised bytes, a path to any of those,
     or a folder that torch_xla saved. It runs no code from the file and unpickles nothing.
+    A bundle of several methods gives `Methods`, as `export_methods` does.
 
     Args:
         dynamic_shapes: names and bounds for the dynamic axes, with an entry for each input tensor.
@@ -37,6 +40,7 @@ def load(path: Source, *, dynamic_shapes: Any = None, dynamism: str | None = Non
         FormatError: the file is damaged.
         LoweringError: the module has ops that cannot be imported.
     """
+    program: Program | Methods
     if isinstance(path, bytes | bytearray | memoryview):
         program = Program(_module_in(bytes(path)))
     elif isinstance(path, jax.export.Exported):
@@ -49,11 +53,18 @@ def load(path: Source, *, dynamic_shapes: Any = None, dynamism: str | None = Non
         raise ExportError(
             f"expected a Program, its bytecode or a path to either, or an Exported, not {type(path).__name__}"
         )
-    program = as_program(program, dynamic_shapes)
+    if isinstance(program, Program):
+        return _in_form(as_program(program, dynamic_shapes), dynamism)
+    if dynamic_shapes is not None:
+        raise ExportError(f"dynamic_shapes is for one program, but the bundle holds {', '.join(program)}")
+    return Methods({name: _in_form(each, dynamism) for name, each in program.items()})
+
+
+def _in_form(program: Program, dynamism: str | None) -> Program:
     if dynamism is None:
         return program
     check_dynamism(dynamism)
-    return Program(program.polymorphic, dynamism)
+    return Program(program.polymorphic, dynamism, state=program.shared_state)
 
 
 def _module_in(data: bytes) -> Module:
@@ -66,7 +77,7 @@ def _module_in(data: bytes) -> Module:
     return import_module(parse(data))
 
 
-def _from_file(file: Path) -> Program:
+def _from_file(file: Path) -> Program | Methods:
     try:
         if not file.is_dir():
             return Program(_module_in(file.read_bytes()))
@@ -74,19 +85,23 @@ def _from_file(file: Path) -> Program:
             stored = folders.read(file)
             name = METHOD if METHOD in stored.functions else min(stored.functions)
             return program_in(stored) or Program(importing.from_torch_xla(stored, name))
-        module, dynamism = bundle.load(file)
+        saved = bundle.load(file)
     except FileNotFoundError as error:
         raise NotFoundError(f"{file} does not exist") from error
     except OSError as error:
         raise FormatError(f"cannot read {file}: {error.strerror}") from error
     except FormatError as error:
         raise FormatError(str(error) if str(file) in str(error) else f"{file}: {error}") from error
-    if dynamism not in DYNAMISMS:
-        raise FormatError(f"the manifest in {file} has the unknown dynamism {dynamism!r}")
-    return Program(module, dynamism)
+    for _, dynamism in saved.values() if isinstance(saved, dict) else [saved]:
+        if dynamism not in DYNAMISMS:
+            raise FormatError(f"the manifest in {file} has the unknown dynamism {dynamism!r}")
+    if not isinstance(saved, dict):
+        return Program(*saved)
+    state = state_of([module for module, _ in saved.values()])
+    return Methods({name: Program(*each, state=state) for name, each in saved.items()})
 
 
-def load_artifact(path: str | os.PathLike[str], accelerator: str = "cpu") -> Program | TFLiteModel:
+def load_artifact(path: str | os.PathLike[str], accelerator: str = "cpu") -> Program | Methods | TFLiteModel:
     """A bundle, bytecode or a .tflite file, told apart by content."""
     file = user_path(path)
     try:
@@ -102,12 +117,24 @@ def load_artifact(path: str | os.PathLike[str], accelerator: str = "cpu") -> Pro
 
 
 def as_program(source: "Program | Source", dynamic_shapes: Any = None) -> Program:
-    if not isinstance(source, Program):
-        return load(source, dynamic_shapes=dynamic_shapes)
+    program = source if isinstance(source, Program) else load(source)
+    if isinstance(program, Methods):
+        raise ExportError(
+            f"expected one program, but the bundle holds {', '.join(program)}; load it and pick one"
+        )
     if dynamic_shapes is None:
-        return source
-    module = with_dynamic_shapes(source.polymorphic, dynamic_shapes)
-    return Program(Coverage().attached_to(module), source.dynamism, source.origin)
+        return program
+    return program.derived(lambda module: Coverage().attached_to(with_dynamic_shapes(module, dynamic_shapes)))
+
+
+def as_programs(source: Any, default_name: str, dynamic_shapes: Any = None) -> dict[str, Program]:
+    """Return the programs in a dict or in a bundle of methods, or else the only one under `default_name`."""
+    if not isinstance(source, Program | Mapping):
+        source = load(source)
+    sources = source if isinstance(source, Mapping) else {default_name: source}
+    if not sources or not all(isinstance(name, str) and name.isprintable() and name for name in sources):
+        raise ExportError(f"signatures need printable names, but got {list(sources)}")
+    return {name: as_program(each, dynamic_shapes) for name, each in sources.items()}
 
 
 def load_signatures(path: str | os.PathLike[str], accelerator: str = "cpu") -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -12,9 +13,10 @@ import numpy as np
 
 from hlo_export.artifacts import bundle
 from hlo_export.artifacts.artifact import Artifact
+from hlo_export.artifacts.state import State
 from hlo_export.errors import ExportError, ShapeError
 from hlo_export.interface.coverage import Coverage
-from hlo_export.interface.signature import SEED, Signature
+from hlo_export.interface.signature import Signature
 from hlo_export.runtime.xla.buckets import BucketBounds
 from hlo_export.runtime.xla.devices import CPU, Device
 from hlo_export.runtime.xla.placement import device_for
@@ -45,22 +47,39 @@ class Origin:
     require_unchanged: Callable[[], None]  # raises if one of those has changed
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a program again, which it takes to share its state with another export's."""
+
+    request: Any  # a `capture.methods.Request`
+    record: Any  # a `capture.records.Record`
+    edits: Sequence[Callable[[Module], Module]] = ()  # what was done to the module since
+
+
 class Program(Artifact):
     """Made by `export_to_stablehlo` and `load`. Call it as you would call the model; it runs on XLA."""
 
-    def __init__(self, module: Module, dynamism: str = "polymorphic", origin: Origin | None = None) -> None:
+    def __init__(
+        self,
+        module: Module,
+        dynamism: str = "polymorphic",
+        origin: Origin | None = None,
+        state: State | None = None,
+        recipe: Recipe | None = None,
+    ) -> None:
         check_dynamism(dynamism)
         self._signature = Signature.of(module)
         module = self._signature.coverage.attached_to(module)  # the limits in a file may hold absolute paths
         self._module = module
         self.dynamism = dynamism
         self.origin = origin
+        self.recipe = recipe
         record("program", module)
         self._form = run_passes(dynamism, FORMS[dynamism], module)
         self._buckets = BucketBounds(module.sizes, {})
         self._lock = threading.RLock()
         self._runners: dict[Device, Runner] = {}  # which `fresh` copies share
-        self._state = dict(module.state)
+        self.shared_state = state or State(dict(module.state))
 
     def __repr__(self) -> str:
         sizes = self._module.sizes
@@ -99,10 +118,16 @@ class Program(Artifact):
         if self.dynamism != "polymorphic":
             bounds = self._buckets.bounds_for(dims)
             dims = {}
-        with self._lock if self._state else contextlib.nullcontext():
-            arrays = Parameters(list(inputs), self._state, []).flat()
-            results = self.signature.ports.results(runner.run(dims, arrays, bounds))
-            self._state = results.state
+        return self._with_state(inputs, lambda arrays: runner.run(dims, arrays, bounds))
+
+    def _with_state(self, inputs: Sequence[Any], run: Callable[[list[Any]], list[Any]]) -> Results[Any]:
+        """Call `run` on the inputs and on this program's part of the state, and keep the new state."""
+        ports, state = self.signature.ports, self.shared_state
+        with state.lock if ports.state else contextlib.nullcontext():
+            own = {name: state.values[name] for name in ports.state}
+            results = ports.results(run(Parameters(list(inputs), own, []).flat()))
+            if ports.state:
+                state.update(results.state)
         return results
 
     def run_in_place(self, given: Mapping[str, Any], buckets: Mapping[str, int]) -> dict[str, Any]:
@@ -121,19 +146,28 @@ class Program(Artifact):
         }
         runner = self._runner()
         with self._lock:
-            results = ports.results(
-                runner.run(exact, Parameters(inputs, self._state, []).flat(), bounds, reuses)
-            )
-            self._state = results.state
+            results = self._with_state(inputs, lambda arrays: runner.run(exact, arrays, bounds, reuses))
         return dict(zip(ports.outputs, results.outputs, strict=True))
 
     def current_state(self) -> Mapping[str, np.ndarray]:
-        return {name: np.asarray(array) for name, array in self._state.items()}
+        return self.shared_state.arrays()
+
+    def _replace_state(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.shared_state.update(arrays)
 
     def fresh(self) -> Self:
+        return self.with_state(self.shared_state.fresh())
+
+    def with_state(self, state: State) -> Self:
         twin = copy.copy(self)
-        twin.reset_state()
+        twin.shared_state = state
         return twin
+
+    def derived(self, edit: Callable[[Module], Module], state: State | None = None) -> "Program":
+        """Return the program of an edited module, which remains one of the same model."""
+        recipe = self.recipe and dataclasses.replace(self.recipe, edits=[*self.recipe.edits, edit])
+        state = state or self.shared_state.for_variant()
+        return Program(edit(self.polymorphic), self.dynamism, self.origin, state, recipe)
 
     @property
     def compilations(self) -> int:
@@ -142,11 +176,7 @@ class Program(Artifact):
 
     def reset_state(self, seed: int = 0) -> None:
         """Return the buffers to their values at export, and restart the random ops from `seed`."""
-        state = dict(self._module.state)
-        if SEED in state:
-            state[SEED] = np.array(seed % 2**31 << 32, np.int64)  # each random op adds one
-        with self._lock:
-            self._state = state
+        self.shared_state.reset(seed)
 
     def with_buckets(
         self, buckets: Mapping[str, Iterable[int]] | None = None, /, **more: Iterable[int]
@@ -154,7 +184,7 @@ class Program(Artifact):
         """A bounded or padded program that runs at the smallest of these bounds that fits, by Dim name."""
         if self.dynamism == "polymorphic":
             raise ExportError('buckets need a program exported with dynamism="bounded" or "padded"')
-        program = self.fresh()
+        program = self.with_state(self.shared_state.for_variant())
         program._runners = {}
         program.verification = None
         program._buckets = BucketBounds(self._module.sizes, {**(buckets or {}), **more})
@@ -173,7 +203,7 @@ class Program(Artifact):
             )
         else:
             dims = signature.solver.solve(signature.shapes_at(kwargs))
-        return Program(Coverage().attached_to(refine(self.polymorphic, dims)), self.dynamism, self.origin)
+        return self.derived(lambda module: Coverage().attached_to(refine(module, dims)))
 
     def text(self) -> str:
         """Readable MLIR. The weights appear as the last arguments of `@main`, without their values."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hlo_export.capture.declarations import Declaration
+from hlo_export.capture.roots import Root, named_modules
 from hlo_export.capture.tracing.guards import Constraint
 from hlo_export.errors import CaptureError, SizeLimitWarning
 from lowering.ir import Location
@@ -90,8 +91,8 @@ def warn_of_fixed_axis(where: str, size: int, cause: Requirement) -> None:
     warnings.warn("\n  ".join([message, *_excerpt(cause)]), SizeLimitWarning, stacklevel=5)
 
 
-def warn_of_training_mode(model: torch.nn.Module) -> None:
-    for name, module in model.named_modules():
+def warn_of_training_mode(model: Root) -> None:
+    for name, module in named_modules(model):
         code = getattr(type(module).forward, "__code__", None)
         if module.training and "training" in getattr(code, "co_names", ()):
             what = f"{name} ({type(module).__name__})" if name else type(module).__name__

@@ -92,12 +92,10 @@ class Assembly:
         self,
         outcomes: Sequence[Outcome],
         initial_state: Mapping[str, np.ndarray],
-        held: Collection[str],
         variables: Collection[str] = (),
     ) -> None:
-        """`held` names all the model's tensors. `variables` names the state that is none of them."""
-        self._variables = variables
-        self._held = held
+        """`variables` names the state that is none of the model's tensors."""
+        self.variables = variables
         self._usual, self._state = outcomes[0], dict(initial_state)
         columns = zip(*(outcome.outputs for outcome in outcomes), strict=True)
         self._varies = [
@@ -125,9 +123,13 @@ class Assembly:
         structure: Any,
         names: Sequence[str],
         forward: inspect.Signature | None,
+        needed: Collection[str],
     ) -> Module:
-        """`structure` and `names` are the arguments'. An ExportedProgram has no `forward`."""
-        state = self._without_dead_state(guarded)
+        """`structure` and `names` are the arguments'. An ExportedProgram has no `forward`.
+
+        Of the state that is `needed`, the module has what it reads or changes.
+        """
+        state = self._without_idle_state(guarded, needed)
         graph = guarded.graph
         bound = {op.attributes["name"] for op in graph.ops if op.name == "bind_size"}
         dims = [dim for dim in guarded.dims.values() if not dim.value_dependent or dim.name in bound]
@@ -135,39 +137,41 @@ class Assembly:
         if guarded.is_merged:
             graph = emit(guarded, sizes)
         calling = self._calling(structure, list(names), forward)
-        names = leaf_names(calling.arguments)
-        taken = [*names, *calling.output_names, *(set(self._held) - state.keys())]
-        state = dict(zip(distinct(state, taken), state.values(), strict=True))
-        return Module(graph, sizes, names, calling, state)
+        return Module(graph, sizes, leaf_names(calling.arguments), calling, state)
 
-    def _without_dead_state(self, guarded: Guarded) -> dict[str, np.ndarray]:
-        """A tensor that is always written before it is read is no state."""
-        graph, state = guarded.graph, dict(self._state)
-        self._drop_idle_variables(guarded, state)
-        while True:
-            graph.ops = guarded.needed(graph.ops)
-            read = {*graph.results, *(x for op in graph.ops for x in inputs_of(op))}
-            first = len(graph.parameters) - len(state)
-            dead = next((i for i, x in enumerate(graph.parameters[first:]) if x not in read), None)
-            if dead is None:
-                return state
-            del graph.parameters[first + dead], graph.results[sum(self._varies) + dead]
-            del state[list(state)[dead]]
+    @property
+    def state_names(self) -> list[str]:
+        return list(self._state)
 
-    def _drop_idle_variables(self, guarded: Guarded, state: dict[str, np.ndarray]) -> None:
-        """A Python value that reaches only its own next value, as a count for a log does, is no state."""
+    def _state_ports(self, graph: Graph) -> dict[str, tuple[int, int]]:
+        """Return the place of each state among the parameters, and among the results."""
+        first_parameter, first_result = len(graph.parameters) - len(self._state), sum(self._varies)
+        return {name: (first_parameter + i, first_result + i) for i, name in enumerate(self._state)}
+
+    def _changed(self, graph: Graph) -> set[str]:
+        ports = self._state_ports(graph).items()
+        return {name for name, (old, new) in ports if graph.results[new] is not graph.parameters[old]}
+
+    def state_read(self, guarded: Guarded, needed: Collection[str]) -> set[str]:
+        """Return the state on which the outputs depend, or the changes to the state that is `needed`."""
         graph = guarded.graph
-        first_parameter, first_result = len(graph.parameters) - len(state), sum(self._varies)
-        idle = {i for i, name in enumerate(state) if name in self._variables}
-        while idle:
-            results = [x for i, x in enumerate(graph.results) if i - first_result not in idle]
-            rest = dataclasses.replace(guarded, graph=Graph(graph.parameters, graph.ops, results))
-            read = {*results, *(x for op in rest.needed(graph.ops) for x in inputs_of(op))}
-            if not (live := {i for i in idle if graph.parameters[first_parameter + i] in read}):
-                break
-            idle -= live
-        for i in sorted(idle, reverse=True):
-            del graph.parameters[first_parameter + i], graph.results[first_result + i], state[list(state)[i]]
+        ports = self._state_ports(graph)
+        unneeded = {ports[name][1] for name in ports.keys() - self._changed(graph).intersection(needed)}
+        results = [x for place, x in enumerate(graph.results) if place not in unneeded]
+        rest = dataclasses.replace(guarded, graph=Graph(graph.parameters, graph.ops, results))
+        read = {*results, *(x for op in rest.needed(graph.ops) for x in inputs_of(op))}
+        return {name for name, (old, _) in ports.items() if graph.parameters[old] in read}
+
+    def _without_idle_state(self, guarded: Guarded, needed: Collection[str]) -> dict[str, np.ndarray]:
+        graph = guarded.graph
+        kept = self._changed(graph).intersection(needed)
+        if len(kept) < len(self._state):
+            kept |= self.state_read(guarded, needed)
+        for name, (old, new) in reversed(self._state_ports(graph).items()):
+            if name not in kept:
+                del graph.parameters[old], graph.results[new]
+        graph.ops = guarded.needed(graph.ops)
+        return {name: array for name, array in self._state.items() if name in kept}
 
     def _calling(self, structure: Any, names: list[str], forward: inspect.Signature | None) -> Calling:
         usual = self._usual
@@ -183,6 +187,37 @@ class Assembly:
         mutated = [inputs[place]["tensor"] for place in self._written]
         required = [name for name, tree in arguments.items() if forward and _overrides(forward, name, tree)]
         return Calling(arguments, names, result, output_names(result), mutated, required=required)
+
+
+def needed_state(methods: Sequence[tuple[Assembly, Guarded]]) -> set[str]:
+    """Return the names of the state that matters to some method.
+
+    A tensor that is always written before it is read does not. Nor does a Python value that reaches only its
+    own next value, as a count for a log does.
+    """
+    variables = {name for assembly, _ in methods for name in assembly.variables}
+    tensors = {name for assembly, _ in methods for name in assembly.state_names} - variables
+    needed = set(tensors)
+    while tensors or variables:
+        read = set().union(*(assembly.state_read(guarded, needed) for assembly, guarded in methods))
+        if not read & variables <= needed:
+            needed |= read & variables
+        elif not tensors <= read:
+            tensors &= read
+            needed = set(tensors)
+        else:
+            break
+    return needed
+
+
+def with_free_state_names(modules: Sequence[Module], held: Collection[str]) -> list[Module]:
+    """Rename any state that has the name of a port, or of another tensor that the model has `held`."""
+    old = list(dict.fromkeys(name for module in modules for name in module.state))
+    taken = set(held).difference(old)
+    for module in modules:
+        taken.update(module.inputs, module.calling.output_names, module.weights)
+    new = dict(zip(old, distinct(old, taken), strict=True))
+    return [module.with_state_names(new) for module in modules]
 
 
 def _overrides(forward: inspect.Signature, name: str, tree: Tree) -> bool:

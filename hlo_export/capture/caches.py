@@ -9,6 +9,7 @@ A workspace is a cache whose tensors hold a call's values, which the next call o
 import array
 import contextlib
 import dataclasses
+import itertools
 import random
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
@@ -22,6 +23,7 @@ from hlo_export.capture.calls import Caller
 from hlo_export.capture.eager import undone
 from hlo_export.capture.exploration import FEW_PATHS, leaves_up_to
 from hlo_export.capture.leaves import Leaf
+from hlo_export.capture.methods import Method
 from hlo_export.capture.places import PLAIN, Route, entries, leads_through, refill
 from hlo_export.capture.runs import Runs, conditions_on_dims
 from hlo_export.capture.snapshot import Contents, Snapshot, reachable
@@ -141,8 +143,7 @@ def change_no_result(
     firsts = _distinct(firsts + [point for point in spread if _written_at(point, routes, runs)])
     if not set(routes) <= {route for point in firsts for route in _written_at(point, routes, runs)}:
         return False  # no eager run writes it, so nothing is known of it
-    tensors = caller.plan.state - caller.plan.others
-    carried = [*map(runs.snapshot.route_of, tensors), *caller.plan.variables.routes]
+    carried = _carried(caller.plan)
     outcomes = [leaf.outcome for leaf in leaves if leaf.outcome]
     changes = [(route, each.changes[route]) for each in outcomes for route in routes if route in each.changes]
     workspaces = [route for route, change in changes if change.is_workspace]
@@ -165,6 +166,30 @@ def change_no_result(
                 return False
             _call(runs, point)
     return True
+
+
+def outlast(method: Method, other: Method) -> bool:
+    """Whether the caches change no result of `method` after `other`, which may fill or clear them."""
+    runs, carried = method.runs, _carried(method.caller.plan)
+    points = _distinct(
+        [*runs.points_on(method.exploration, method.leaves), *_cheap_points(method.leaves, runs)[:2]]
+    )
+    between = [
+        *other.runs.points_on(other.exploration, other.leaves),
+        *_cheap_points(other.leaves, other.runs)[:2],
+    ]
+    for point, is_first in itertools.product(_distinct(between), (True, False)):
+        with undone(runs.snapshot):
+            if not is_first:
+                _call(runs, points[-1])
+            _call(other.runs, point)
+            if not all(_agree(runs, carried, each) for each in points):
+                return False
+    return True
+
+
+def _carried(plan: StatePlan) -> list[Route]:
+    return [*map(plan.snapshot.route_of, plan.state - plan.others), *plan.variables.routes]
 
 
 def _call(runs: Runs, point: Point) -> None:
@@ -215,7 +240,7 @@ def _forget(snapshot: Snapshot, carried: Sequence[Route]) -> None:
 
 def _agree(runs: Runs, carried: Sequence[Route], point: Point) -> bool:
     """Whether the next call gives the same at `point` if all but the carried state is forgotten first."""
-    snapshot = Snapshot(runs.model, within=runs.snapshot)
+    snapshot = Snapshot(runs.snapshot.root, within=runs.snapshot)
     results = []
     for forgets in (False, True):
         with undone(snapshot):
@@ -258,7 +283,7 @@ def _points_after(
     """
     if not first:
         return []
-    snapshot = Snapshot(runs.model, within=runs.snapshot)
+    snapshot = Snapshot(runs.snapshot.root, within=runs.snapshot)
     session = dataclasses.replace(caller.session, snapshot=snapshot, watcher=Watcher(snapshot.add_globals))
     plan = StatePlan(snapshot, StoredTensors(snapshot.tensors), Variables(snapshot))
     routes = {name: snapshot.route_of(name) for name in snapshot.tensors}

@@ -11,6 +11,7 @@ from hlo_export.capture.declarations import Declaration
 from hlo_export.capture.dependence import depends_on_values
 from hlo_export.capture.internals import views_by_replay
 from hlo_export.capture.places import PLAIN, name_of
+from hlo_export.capture.roots import Root
 from hlo_export.capture.session import Session
 from hlo_export.capture.snapshot import Contents, reachable
 from hlo_export.capture.state import CallState, StatePlan
@@ -30,9 +31,7 @@ from lowering.ir import Tensor
 
 
 class Caller:
-    def __init__(
-        self, model: torch.nn.Module, declared: Declaration, plan: StatePlan, session: Session
-    ) -> None:
+    def __init__(self, model: Root, declared: Declaration, plan: StatePlan, session: Session) -> None:
         self.model = model
         self.declared = declared
         self.plan = plan
@@ -136,7 +135,7 @@ class Caller:
         return Change(value, is_fed, is_workspace, plain)
 
 
-def call_forward(model: torch.nn.Module, tracer: Tracer, args: Any, kwargs: Any) -> Any:
+def call_forward(model: Root, tracer: Tracer, args: Any, kwargs: Any) -> Any:
     """Call the model. The frames below this one are the model's; see `frames.ENTRY`."""
     with (
         torch.set_grad_enabled(tracer.session.autograd.is_on),

@@ -60,21 +60,36 @@ def _own_object(leaf: Any) -> Any:
     return _Int(leaf) if type(leaf) is int else leaf
 
 
+def _entry(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function whose parameters name the inputs."""
+    if not isinstance(model, torch.nn.Module):
+        return model
+    has_forward = type(model).forward is not torch.nn.Module.forward or "forward" in vars(model)
+    return model.forward if has_forward else model.__call__
+
+
+def _signature(entry: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(entry)
+    except ValueError:  # a builtin, such as torch.add
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
 def declare(
-    model: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> Declaration:
     if isinstance(model, torch.jit.ScriptModule):
         raise CaptureError("a scripted module cannot be traced\n  fix: pass the module that it was made from")
-    has_forward = type(model).forward is not torch.nn.Module.forward or "forward" in vars(model)
-    entry = model.forward if has_forward else model.__call__
-    forward = inspect.signature(entry)
+    entry = _entry(model)
+    forward = _signature(entry)
     if args is None and not kwargs:
         args, kwargs = made_up_inputs(dynamic_shapes)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     try:
         forward.bind(*args, **(kwargs or {}))
     except TypeError as error:
-        raise CaptureError(f"the example inputs do not fit forward{forward}: {error}") from None
+        name = "forward" if isinstance(model, torch.nn.Module) else getattr(model, "__name__", "the function")
+        raise CaptureError(f"the example inputs do not fit {name}{forward}: {error}") from None
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(entry, args, kwargs)
     leaves, structure = pytree.tree_flatten((args, dict(kwargs or {})))

@@ -2,6 +2,7 @@
 
 The paths are traced again with an unknown value in each changed place. If none is read, the changes do not
 matter, whatever the calls before were. What is read is a cache, if it passes `caches.py`, or else state.
+With several methods, the later call and the earlier ones may be of any of them.
 """
 
 import dataclasses
@@ -17,21 +18,20 @@ from torch.utils.hooks import RemovableHandle
 from hlo_export.capture import caches
 from hlo_export.capture.assembly import Change
 from hlo_export.capture.caches import Changes
-from hlo_export.capture.calls import Caller
 from hlo_export.capture.exploration import explore, traced
 from hlo_export.capture.leaves import Leaf
+from hlo_export.capture.methods import Method, leaves_of
 from hlo_export.capture.places import ABSENT, Route, TensorKey, entries, leads_through, name_of, refill
-from hlo_export.capture.runs import Runs
 from hlo_export.capture.snapshot import Contents, Snapshot
+from hlo_export.capture.state import StatePlan
 from hlo_export.capture.tracing.frames import is_model_file, model_stack
-from hlo_export.capture.tracing.guards import Exploration
 from hlo_export.capture.tracing.signals import Signal
 from hlo_export.capture.tracing.tracer import Tracer
 from hlo_export.capture.tracing.unknown import Unknown
-from hlo_export.capture.variables import CannotCarry, Variables
+from hlo_export.capture.variables import CannotCarry
 from hlo_export.errors import CaptureError, ExportError
 from lowering.aten.fx.locations import source_file
-from lowering.ir import Location, Module
+from lowering.ir import Location
 
 _MOST_HOOKS = 1 << 20
 _MOST_ROUNDS = 8  # of finding places that only a later call changes
@@ -100,60 +100,89 @@ def _changes_in(leaves: Sequence[Leaf]) -> Changes:
     return found
 
 
-@dataclasses.dataclass
 class LaterCalls:
-    caller: Caller
-    exploration: Exploration
-    runs: Runs
-    merged: Callable[[Sequence[Leaf]], tuple[Module, Any]]
-    _tested: set[Route] = dataclasses.field(default_factory=set)  # the places that hold a `_Tested`
-    _optional: set[Route] = dataclasses.field(default_factory=set)  # those that may yet pass as a cache
+    def __init__(
+        self,
+        plan: StatePlan,
+        methods: Sequence[Method],
+        weights_of: Callable[[Method, Sequence[Leaf]], Collection[str]],
+    ) -> None:
+        """`weights_of` names the constants that are left once some paths are merged."""
+        self.plan = plan
+        self.methods = methods
+        self.weights_of = weights_of
+        self.running = methods[0]  # to which an error belongs
+        self._tested: set[Route] = set()  # the places that hold a `_Tested`
+        self._optional: set[Route] = set()  # those that may yet pass as a cache
+        self._later_changes: dict[Route, Any] = {}  # those that a first call leaves as they were
 
-    def explore(self) -> list[Leaf]:
-        """Return the paths of a call that may come after any others."""
-        caller, exploration, plan = self.caller, self.exploration, self.caller.plan
-        leaves = explore(caller, exploration)
-        writers: dict[Route, Leaf] = {}  # a path that changes each place
+    @property
+    def changed(self) -> list[Route]:
+        """The places that some call changes, but for those of the state."""
+        return [*_changes_in(leaves_of(self.methods)), *self._later_changes]
+
+    def explore(self) -> None:
+        """Give each method the paths of a call that may come after any others."""
+        plan = self.plan
+        self._explore()
+        writers: dict[Route, tuple[Method, Leaf]] = {}  # a path that changes each place
         while True:
-            writers = {**{route: found[0][0] for route, found in _changes_in(leaves).items()}, **writers}
-            if not (routes := self._state_among(leaves)):
-                return leaves
+            for method in self.methods:
+                for route, found in _changes_in(method.leaves).items():
+                    writers.setdefault(route, (method, found[0][0]))
+            if not (routes := self._more_state()):
+                if any(method.is_outdated for method in self.methods):
+                    self._explore(first=[])
+                    continue
+                return self._require_paths()
             carried = plan.variables
+            first_path = next((method, leaf) for method in self.methods for leaf in method.leaves)
             try:
-                leaves = self._carrying(routes)
+                self._carry(routes)
             except CannotCarry as obstacle:
                 route, reason = obstacle.route, obstacle.reason
             else:
                 if routes[0] in writers and plan.variables.stays_empty(routes[0]):
-                    reason = "it gets a new key in each call"
-                    raise _refusal(routes[0][:-1], reason, caller, exploration, writers[routes[0]])
+                    raise _refusal(routes[0][:-1], "it gets a new key in each call", *writers[routes[0]])
                 continue
             if self._tested.issuperset(routes):
-                plan.variables = Variables(plan.snapshot)
-                error = _refusal(route, reason, caller, exploration, writers.get(route, leaves[0]))
-                leaves = self._without_writers(route, error)
+                plan.carry([])
+                self._refuse_writers(route, _refusal(route, reason, *writers.get(route, first_path)))
             else:
                 self._tested.update(routes)
                 plan.variables = carried
-                leaves = explore(caller, exploration)
+                self._explore()
 
-    def _without_writers(self, route: Route, error: CaptureError) -> list[Leaf]:
-        """Return the paths, of which those that change a place end in `error`."""
-        self.caller.plan.refused[route] = error
-        self.exploration.unjoinable.update(map(id, self.caller.model.modules()))
-        leaves = explore(self.caller, self.exploration)
-        if not any(leaf.error is error for leaf in leaves):  # only a later call changes it
+    def _explore(self, first: Sequence[Method] | None = None) -> None:
+        """Trace these methods, by default all, and then any whose paths are for another state."""
+        pending = list(self.methods if first is None else first)
+        while pending := pending or [method for method in self.methods if method.is_outdated][:1]:
+            self.running = pending.pop(0)
+            self.running.explore()
+
+    def _require_paths(self) -> None:
+        for method in self.methods:
+            if method.error is not None:
+                self.running = method
+                raise method.error
+
+    def _refuse_writers(self, route: Route, error: CaptureError) -> None:
+        """Let the paths that change a place end in `error`."""
+        self.plan.refused[route] = error
+        for method in self.methods:
+            method.exploration.unjoinable.update(id(each) for _, each in self.plan.snapshot.named_modules())
+        self._explore()
+        if not any(leaf.error is error for leaf in leaves_of(self.methods)):  # only a later call changes it
             raise error
-        return leaves
 
-    def _carrying(self, routes: Sequence[Route]) -> list[Leaf]:
-        """Return the paths with some of `routes` as state too. Raises `CannotCarry` if none can be."""
-        plan = self.caller.plan
+    def _carry(self, routes: Sequence[Route]) -> None:
+        """Trace the paths with some of `routes` as state too. Raises `CannotCarry` if none can be."""
+        plan = self.plan
         carried = plan.variables.routes
         while True:
             try:
-                plan.variables = Variables(plan.snapshot, [*carried, *routes])
-                leaves = explore(self.caller, self.exploration)
+                plan.carry([*carried, *routes])
+                self._explore()
                 break
             except CannotCarry as obstacle:
                 if obstacle.route not in routes or len(routes) == 1:
@@ -161,19 +190,37 @@ class LaterCalls:
                 routes = [each for each in routes if each != obstacle.route]  # which the others may not need
             except ExportError as error:
                 raise CannotCarry(routes[0], f"as state, {str(error).splitlines()[0]}") from None
-        graphs = (leaf.outcome.b.main for leaf in leaves if leaf.outcome)
+        graphs = (leaf.outcome.b.main for leaf in leaves_of(self.methods) if leaf.outcome)
         if routes[0] in self._optional - self._tested and any(map(plan.variables.decide_a_shape, graphs)):
             raise CannotCarry(routes[0], "a shape would depend on it")
-        return leaves
 
-    def _state_among(self, leaves: Sequence[Leaf]) -> list[Route]:
+    def _more_state(self) -> list[Route]:
         """Return some changed places that must be carried, or none if the paths are right as they are."""
-        changes = _changes_in(leaves)
+        changes = _changes_in(leaves_of(self.methods))
+        self._later_changes = {}
+        for method in self.methods:
+            self.running = method
+            if routes := self._state_among(method, changes):
+                return routes
+        # One method may read what only a later call of another changes.
+        seen = 0
+        while len(self.methods) > 1 and seen < len(self._later_changes):
+            seen = len(self._later_changes)
+            for method in self.methods:
+                self.running = method
+                if routes := self._state_among(method, {**changes, **self._later_changes}):
+                    return routes
+        return []
+
+    def _state_among(self, method: Method, changes: Changes) -> list[Route]:
+        """Return some of these places, if `method` reads them and they are no cache."""
+        if method.error is not None:
+            return self._awaited(method, changes)
         unknown = dict(changes)
         cached: list[Route] = []
-        while unknown and (route := self._first_read(unknown, cached, leaves)) is not None:
+        while unknown and (route := self._first_read(method, unknown, cached)) is not None:
             if not cached:
-                cached = caches.candidates(changes, self.exploration, leaves, self.runs)
+                cached = self._caches_of(method)
             if route not in cached:  # and so, most likely, are those of the same name in other layers
                 others = (each for each in unknown if each != route and each not in cached)
                 return [route, *(each for each in others if _are_alike(each[-1], route[-1]))]
@@ -184,17 +231,42 @@ class LaterCalls:
             unknown = {
                 each: found for each, found in unknown.items() if each not in cached or each in numbers
             }
-        if cached and not caches.change_no_result(cached, self.caller, self.exploration, leaves, self.runs):
-            return cached
+        return cached if cached and not self._change_no_result(method, cached) else []
+
+    def _awaited(self, method: Method, changes: Changes) -> list[Route]:
+        """Return a place that another method changes, and for lack of which this one may fail."""
+        try:
+            if changes:
+                self._paths_after(method, changes, {})
+        except _Read as read:
+            return [read.route]
+        except (ExportError, CannotCarry):
+            pass
         return []
 
-    def _first_read(self, changes: Changes, cached: Sequence[Route], leaves: Sequence[Leaf]) -> Route | None:
+    def _caches_of(self, method: Method) -> list[Route]:
+        """Return the places that `method` fills itself, and that look like a cache to all who do."""
+        found = list(_changes_in(method.leaves))
+        for each in self.methods:
+            changes = _changes_in(each.leaves)
+            if changes.keys() & found:
+                passed = caches.candidates(changes, each.exploration, each.leaves, each.runs)
+                found = [route for route in found if route in passed or route not in changes]
+        return found
+
+    def _change_no_result(self, method: Method, cached: Sequence[Route]) -> bool:
+        if not caches.change_no_result(cached, method.caller, method.exploration, method.leaves, method.runs):
+            return False
+        return all(caches.outlast(method, other) for other in self.methods if other is not method)
+
+    def _first_read(self, method: Method, changes: Changes, cached: Sequence[Route]) -> Route | None:
         """Return a changed place that a later call reads, or None if no path reads any."""
+        plan, leaves = self.plan, method.leaves
         flags: dict[str, Route] = {}
         for _ in range(_MOST_ROUNDS):
             try:
-                later = self._paths_after(changes, flags)
-                used = flags.keys() & self.merged(later)[0].weights if flags else ()
+                later = self._paths_after(method, changes, flags)
+                used = flags.keys() & self.weights_of(method, later) if flags else ()
             except _Read as read:
                 return read.route
             except (ExportError, CannotCarry):
@@ -203,9 +275,9 @@ class LaterCalls:
                 return flags[min(used)]
             if not _failures(later) <= _failures(leaves):
                 break  # code without hooks fails on an unknown value, and does not say on which
-            if self.caller.plan.variables.routes and _failures(later) < _failures(leaves):
+            if plan.variables.routes and _failures(later) < _failures(leaves):
                 # A path may have failed only since it found None where the first call leaves something.
-                unset = (route for route in changes if _is_unset(self.caller.plan.snapshot.at(route)))
+                unset = (route for route in changes if _is_unset(plan.snapshot.at(route)))
                 if (route := next((each for each in unset if each not in self._tested), None)) is not None:
                     return route
             known = [*changes, *cached]
@@ -217,9 +289,10 @@ class LaterCalls:
             if not new:
                 return None
             changes = {**changes, **new}
+            self._later_changes |= new
         return next(iter(changes))
 
-    def _paths_after(self, changes: Changes, flags: dict[str, Route]) -> list[Leaf]:
+    def _paths_after(self, method: Method, changes: Changes, flags: dict[str, Route]) -> list[Leaf]:
         """Trace the model with an unknown value in each changed place."""
 
         def hide(tracer: Tracer) -> None:
@@ -230,15 +303,15 @@ class LaterCalls:
                     _Tested(tracer, route, flags) if route in self._tested else _LeftBehind(tracer, route)
                 )
                 is_whole = all(isinstance(change.value, Contents) for _, change in changes[route])
-                _hide(self.caller.plan.snapshot, route, unknown, only_contents=is_whole)
+                _hide(self.plan.snapshot, route, unknown, only_contents=is_whole)
 
-        self.caller.before_call = hide
+        method.caller.before_call = hide
         try:
             return explore(
-                self.caller, dataclasses.replace(self.exploration, guards=[], paths={}, forbidden={})
+                method.caller, dataclasses.replace(method.exploration, guards=[], paths={}, forbidden={})
             )
         finally:
-            self.caller.before_call = None
+            method.caller.before_call = None
 
 
 def _are_alike(key: Any, other: Any) -> bool:
@@ -268,20 +341,16 @@ def _hide(snapshot: Snapshot, route: Route, unknown: Unknown, only_contents: boo
         unknown.read()
 
 
-def _refusal(
-    route: Route, reason: str, caller: Caller, exploration: Exploration, writer: Leaf
-) -> CaptureError:
+def _refusal(route: Route, reason: str, method: Method, writer: Leaf) -> CaptureError:
     opening = (
         f"each call changes {name_of(route)}, which a later call reads and which cannot be carried: {reason}"
     )
-    return CaptureError(
-        "\n  ".join([opening, *_writing_line(route, caller, exploration, writer).excerpt(), _ADVICE])
-    )
+    return CaptureError("\n  ".join([opening, *_writing_line(route, method, writer).excerpt(), _ADVICE]))
 
 
-def _writing_line(route: Route, caller: Caller, exploration: Exploration, writer: Leaf) -> Location:
+def _writing_line(route: Route, method: Method, writer: Leaf) -> Location:
     """Trace a path that changes the place once more, and look at the place after each line."""
-    snapshot = caller.plan.snapshot
+    snapshot = method.caller.plan.snapshot
     found: list[Location] = []
 
     def state() -> Collection[Any]:
@@ -309,7 +378,7 @@ def _writing_line(route: Route, caller: Caller, exploration: Exploration, writer
     previous = sys.gettrace()
     sys.settrace(follow)
     try:
-        traced(caller, dataclasses.replace(exploration, guards=[], paths={}), writer.guards)
+        traced(method.caller, dataclasses.replace(method.exploration, guards=[], paths={}), writer.guards)
     except (ExportError, Signal):
         pass
     finally:

@@ -3,21 +3,26 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-import torch
+import numpy as np
 
 from hlo_export.capture import advice, naming, submodules, unserved
-from hlo_export.capture.assembly import Assembly, difference
+from hlo_export.capture.assembly import Assembly, difference, needed_state, with_free_state_names
 from hlo_export.capture.calls import Caller
 from hlo_export.capture.checking import check_against_eager, confirmed
-from hlo_export.capture.declarations import Declaration, with_roomy_examples
+from hlo_export.capture.declarations import with_roomy_examples
 from hlo_export.capture.eager import MODEL_LOCK
 from hlo_export.capture.internals import exporting
 from hlo_export.capture.joining import Joined, join
 from hlo_export.capture.later_calls import LaterCalls
 from hlo_export.capture.leaves import CANNOT_TRACE, MODEL_FAILS, UNCONFIRMED, Leaf
+from hlo_export.capture.methods import Method, Request, naming_method
 from hlo_export.capture.patches import Patches
+from hlo_export.capture.places import Route, leads_through
+from hlo_export.capture.records import Record
+from hlo_export.capture.roots import together
 from hlo_export.capture.runs import Runs, conditions_on_dims
 from hlo_export.capture.session import Session
 from hlo_export.capture.snapshot import Snapshot
@@ -33,7 +38,6 @@ from hlo_export.capture.weights import SharedWeights
 from hlo_export.errors import CaptureError, ShapeError
 from hlo_export.interface.coverage import Coverage
 from hlo_export.interface.signature import Signature
-from lowering.aten.dispatch import Rules
 from lowering.aten.internals import children_of
 from lowering.ir import Module
 from lowering.ir.dumps import dump
@@ -52,60 +56,126 @@ _TOO_COMPLEX = (
 )
 
 
-def capture_model(
-    model: torch.nn.Module, declared: Declaration, rules: Rules
-) -> tuple[Module, SharedWeights]:
-    advice.warn_of_training_mode(model)
-    with _session(model, declared, rules) as session:
-        runs = Runs(model, declared, session)
-        with stage("run_eagerly"):
-            first_run = runs.at(runs.example)  # it also shows which functions need hooks
-        session.trusts_example = first_run.is_flawless and not rules
-        session.is_left_over = first_run.has_left
-        session.instrument_what_ran()
-        snapshot = session.snapshot
+@dataclasses.dataclass
+class Captured:
+    """The methods of one model. State of one name is one tensor."""
+
+    requests: Mapping[str, Request]
+    modules: dict[str, Module]
+    shared: SharedWeights
+    record: Record
+
+
+def capture_model(requests: Mapping[str, Request], named_from: Sequence[Any] = ()) -> Captured:
+    """Export calls that may follow each other in any order. Names start from `named_from`, if they can."""
+    roots = [*named_from, *(request.root for request in requests.values())]
+    root = roots[0] if len(roots) == 1 else together(roots)
+    advice.warn_of_training_mode(roots[0])
+    with _session(root, requests.values()) as (patches, snapshot):
+        watcher = Watcher(snapshot.add_globals)
+        sessions = {name: Session(each.rules, patches, snapshot, watcher) for name, each in requests.items()}
+        runs = {name: _first_run(request, sessions[name]) for name, request in requests.items()}
         stored = StoredTensors(snapshot.tensors)
-        for example_only in ("", _TOO_COMPLEX):
-            exploration = Exploration(declared.dims.values(), declared.unnamed, example_only)
+        too_complex: set[str] = set()
+        while True:
             plan = StatePlan(snapshot, stored, Variables(snapshot))
-            caller = Caller(model, declared, plan, session)
-            try:
-                with stage("trace"):
-                    merge = functools.partial(_merged, plan, declared)
-                    leaves = LaterCalls(caller, exploration, runs, merge).explore()
-            except CaptureError as error:
-                raise confirmed(error, runs) from error.__cause__
-            finally:
-                dump("paths", functools.partial(_format_paths, exploration))
+            methods = {}
+            for name, request in requests.items():
+                declared, example_only = request.declared, _TOO_COMPLEX if name in too_complex else ""
+                exploration = Exploration(declared.dims.values(), declared.unnamed, example_only)
+                caller = Caller(request.root, declared, plan, sessions[name])
+                methods[name] = Method(name if len(requests) > 1 else "", runs[name], caller, exploration)
+            changed = _trace(plan, list(methods.values()))
             with stage("merge"):
-                module, joined = _merged(plan, declared, leaves)
-            record("merge", module)
-            if not joined.guarded.is_merged or _can_be_saved(module):
+                merged = dict(zip(methods, _merged(plan, list(methods.values())), strict=True))
+            for module, _ in merged.values():
+                record("merge", module)
+            unsaved = {name for name, each in merged.items() if not _can_be_saved(*each)}
+            if not unsaved:
                 break
-        else:
-            raise CaptureError(_TOO_COMPLEX.replace("\n", "\n  "))
-        for name in module.weights.keys() & exploration.forbidden.keys():
-            raise exploration.forbidden[name]
-        with stage("check_against_eager"):
-            check_against_eager(leaves, exploration, runs)
-        stored.shared.keep_watching(module.weights)
-        with stage("settle_sizes"):
-            settled = _settled(module, joined, runs)
-    return _with_paths(settled, list(exploration.paths.values()), module), stored.shared
+            if unsaved & too_complex:
+                raise CaptureError(_TOO_COMPLEX.replace("\n", "\n  "))
+            too_complex |= unsaved
+        stored.shared.keep_watching({name for module, _ in merged.values() for name in module.weights})
+        modules = {name: _finished(methods[name], *merged[name]) for name in methods}
+        noted = _record_of(plan, changed)
+    noted.note_holders(snapshot)
+    return Captured(requests, modules, stored.shared, noted)
 
 
 @contextlib.contextmanager
-def _session(model: torch.nn.Module, declared: Declaration, rules: Rules) -> Iterator[Session]:
-    """Get the process ready to trace `model`, and put all back at the end."""
+def _session(root: Any, requests: Iterable[Request]) -> Iterator[tuple[Patches, Snapshot]]:
+    """Get the process ready to trace the model, and put all back at the end."""
     with MODEL_LOCK, Patches(MODEL_HOOKS, TORCH_HOOKS) as patches:
-        patches.enter_context(priming.primed(priming.first_settings(model, declared.call(declared.leaves))))
+        for request in requests:
+            example = request.declared.call(request.declared.leaves)
+            patches.enter_context(priming.primed(priming.first_settings(request.root, example)))
         swapping.patch(patches)
         stock_layers.patch(patches)
         submodules.patch(patches)
         patches.enter_context(exporting())
         patches.collect_garbage_rarely()
-        snapshot = patches.enter_context(contextlib.closing(Snapshot(model)))
-        yield Session(rules, patches, snapshot, Watcher(snapshot.add_globals))
+        yield patches, patches.enter_context(contextlib.closing(Snapshot(root)))
+
+
+def _first_run(request: Request, session: Session) -> Runs:
+    runs = Runs(request.root, request.declared, session)
+    with stage("run_eagerly"):
+        first_run = runs.at(runs.example)  # it also shows which functions need hooks
+    session.trusts_example = first_run.is_flawless and not request.rules
+    session.is_left_over = first_run.has_left
+    session.instrument_what_ran()
+    return runs
+
+
+def _trace(plan: StatePlan, methods: Sequence[Method]) -> list[Route]:
+    """Give each method its paths. Return the places that they change, beside those of the state."""
+
+    def weights_of(method: Method, leaves: Sequence[Leaf]) -> Collection[str]:
+        alone = dataclasses.replace(method, leaves=list(leaves))
+        return _merged(plan, [alone], has_others=len(methods) > 1)[0][0].weights
+
+    later = LaterCalls(plan, methods, weights_of)
+    try:
+        with stage("trace"):
+            later.explore()
+    except CaptureError as error:
+        with naming_method(later.running.name):
+            raise confirmed(error, later.running.runs) from error.__cause__
+    finally:
+        for method in methods:
+            dump("paths", functools.partial(_format_paths, method.exploration))
+    return later.changed
+
+
+def _finished(method: Method, module: Module, joined: Joined) -> Module:
+    exploration = method.exploration
+    with naming_method(method.name):
+        for name in module.weights.keys() & exploration.forbidden.keys():
+            raise exploration.forbidden[name]
+        with stage("check_against_eager"):
+            check_against_eager(method.leaves, exploration, method.runs)
+        with stage("settle_sizes"):
+            settled = _settled(module, joined, method.runs)
+    return _with_paths(settled, list(exploration.paths.values()), module)
+
+
+def _record_of(plan: StatePlan, changed: Iterable[Route]) -> Record:
+    snapshot, values = plan.snapshot, plan.stored.values()
+    routes = [*map(snapshot.route_of, plan.assigned), *plan.variables.routes]
+    noted = Record(snapshot.root, values=values)
+    for route in routes:
+        noted.carried.add_route(snapshot, route)
+    for route in (*routes, *changed):
+        noted.changed.add_route(snapshot, route)
+    in_variables = {
+        name for name in values if any(leads_through(snapshot.route_of(name), each) for each in routes)
+    }
+    noted.written = (plan.written | in_variables) & values.keys()
+    noted.used = (plan.used & values.keys()) | noted.written
+    for name in noted.written:  # a large one would otherwise follow the model
+        values[name] = values[name][0], plan.first_value(name)
+    return noted
 
 
 def _format_paths(exploration: Exploration) -> str:
@@ -121,26 +191,42 @@ def _format_paths(exploration: Exploration) -> str:
     return listing.text()
 
 
-def _merged(plan: StatePlan, declared: Declaration, leaves: Sequence[Leaf]) -> tuple[Module, Joined]:
+def _merged(
+    plan: StatePlan, methods: Sequence[Method], has_others: bool = False
+) -> list[tuple[Module, Joined]]:
+    """Return a module for each method. If the model `has_others`, those may read any of the state."""
+    initial = {name: plan.first_value(name) for name in plan.names} | plan.variables.initial
+    parts = [_joined(method.leaves, initial, plan.variables.initial) for method in methods]
+    needed = initial if has_others else needed_state([(each, joined.guarded) for each, joined in parts])
+    modules = []
+    for method, (assembly, joined) in zip(methods, parts, strict=True):
+        declared = method.caller.declared
+        requirements = [Requirement(each.condition, each.origin) for each in joined.constraints]
+        names = naming.parameter_names(declared.forward, children_of(declared.structure)[0].num_children)
+        modules.append(
+            assembly.module(joined.guarded, requirements, declared.structure, names, declared.forward, needed)
+        )
+    modules = with_free_state_names(modules, plan.stored.tensors)
+    return [(module, joined) for module, (_, joined) in zip(modules, parts, strict=True)]
+
+
+def _joined(
+    leaves: Sequence[Leaf], initial: Mapping[str, np.ndarray], variables: Collection[str]
+) -> tuple[Assembly, Joined]:
     usual = next(leaf.outcome for leaf in leaves if leaf.outcome and leaf.has_example)
     for leaf in leaves:
         if leaf.outcome and (reason := difference(leaf.outcome, usual)):
             leaf.outcome, leaf.error = None, CaptureError(reason)
-    initial = {name: plan.stored.initial(plan.stored.tensors[name]) for name in plan.names}
-    outcomes = [usual, *(leaf.outcome for leaf in leaves if leaf.outcome)]
-    assembly = Assembly(
-        outcomes, initial | plan.variables.initial, plan.stored.tensors, plan.variables.initial
-    )
+    assembly = Assembly([usual, *(leaf.outcome for leaf in leaves if leaf.outcome)], initial, variables)
     joined = join(leaves, assembly.finished)
     assert joined is not None
     joined.checked += [constraint for leaf in leaves if leaf.outcome for constraint in leaf.outcome.checked]
-    requirements = [Requirement(constraint.condition, constraint.origin) for constraint in joined.constraints]
-    names = naming.parameter_names(declared.forward, children_of(declared.structure)[0].num_children)
-    module = assembly.module(joined.guarded, requirements, declared.structure, names, declared.forward)
-    return module, joined
+    return assembly, joined
 
 
-def _can_be_saved(module: Module) -> bool:
+def _can_be_saved(module: Module, joined: Joined) -> bool:
+    if not joined.guarded.is_merged:
+        return True
     shapes = {x.shape for op in module.main.walk() for x in op.results}
     for op in module.main.walk():
         shapes.update(op.sizes)

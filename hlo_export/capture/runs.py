@@ -17,6 +17,7 @@ from hlo_export.capture.dry_run import DryRun, NeedsValues
 from hlo_export.capture.eager import before_raw_write, undone
 from hlo_export.capture.leaves import Leaf
 from hlo_export.capture.places import Route
+from hlo_export.capture.roots import Root
 from hlo_export.capture.samples import resized
 from hlo_export.capture.session import Session
 from hlo_export.capture.tracing import randomness
@@ -107,13 +108,13 @@ class _Logging(torch.overrides.TorchFunctionMode):
             self.calls.append(call)
 
 
-def call_forward(model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+def call_forward(model: Root, args: Any, kwargs: Any) -> Any:
     """Call the model. The frames below this one are the model's; see `frames.ENTRY`."""
     return model(*args, **kwargs)
 
 
 class Runs:
-    def __init__(self, model: torch.nn.Module, declared: Declaration, session: Session) -> None:
+    def __init__(self, model: Root, declared: Declaration, session: Session) -> None:
         self.model = model
         self.declared = declared
         self._session = session

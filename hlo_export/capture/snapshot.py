@@ -80,6 +80,8 @@ class Snapshot:
         self._states = [(each, randomness.state_of(each)) for each in randomness.default_generators()]
         self._next_hook = RemovableHandle.next_id  # so that each trace gives a new hook the same key
         self._walk((), model)
+        if within is None and is_a(model, types.FunctionType):  # its model may be a global
+            self._add_root(_Root(globals_of(model.__code__, model.__globals__)))
         for root in within._roots if within else ():
             if with_libraries or not root.value.is_library:
                 self._add_root(root)
@@ -87,6 +89,31 @@ class Snapshot:
     @property
     def generators(self) -> list[Any]:
         return [generator for generator, _ in self._states]
+
+    def named_modules(self) -> list[tuple[str, torch.nn.Module]]:
+        holders = (holder for holder, _ in self._saved.values())
+        return [(name_of(self._routes[id(each)][0]), each) for each in holders if is_a(each, torch.nn.Module)]
+
+    @property
+    def root(self) -> Any:
+        return self._model
+
+    def own_holders(self) -> Iterator[tuple[Route, Any]]:
+        """Yield each holder with its first route, but for those that only a library's globals lead to."""
+        for holder, _ in self._saved.values():
+            route = self._routes[id(holder)][0]
+            if not (route and isinstance(route[0], _Root) and route[0].value.is_library):
+                yield route, holder
+
+    def holders_within(self, place: Route) -> Iterator[Any]:
+        """Yield the containers in a place, short of the modules and classes that those refer to."""
+        pending, seen = [self.at(place)], set()
+        while pending:
+            each = pending.pop()
+            if id(each) in self._saved and id(each) not in seen and not is_a(each, (torch.nn.Module, type)):
+                seen.add(id(each))
+                yield each
+                pending += entries(each).values()
 
     def add_globals(self, frame: types.FrameType) -> None:
         """Cover the globals that a function names, which is about to run for the first time."""

@@ -1,10 +1,11 @@
 """Which of a model's tensors carry over from one call to the next."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from hlo_export.capture.dependence import depends_on_values
@@ -38,6 +39,26 @@ class StatePlan:
     assigned: set[str] = field(default_factory=set)  # those of the state that are replaced, not written
     others: set[str] = field(default_factory=set)  # replaced, and left to `later_calls.py` as any change is
     refused: dict[Route, CaptureError] = field(default_factory=dict)  # places that no path may change
+    twins: dict[str, str] = field(default_factory=dict)  # a name that some call leaves on the same memory
+    _first_values: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def first_value(self, name: str) -> np.ndarray:
+        """Return a copy of a tensor as the export found it."""
+        if name not in self._first_values:
+            self._first_values[name] = self.stored.initial(self.stored.tensors[name])
+        return self._first_values[name]
+
+    def outline(self) -> Hashable:
+        """Return what paths must agree in, to have the same state."""
+        return frozenset(self.state), frozenset(self.assigned), self.variables, self.variables.revision
+
+    def carry(self, routes: Sequence[Route]) -> None:
+        """Make these places the variables. Their tensors then reach the model only as those."""
+        self.variables = Variables(self.snapshot, routes)
+        for name in list(self.written):
+            if any(leads_through(self.snapshot.route_of(name), route) for route in routes):
+                self.written.remove(name)
+        self.state = self.written | self.assigned
 
     @property
     def names(self) -> list[str]:
@@ -110,7 +131,7 @@ class CallState:
         plan, memory = self._plan, self._tracer.memory
         before = set(plan.state), set(plan.assigned), set(plan.others)
         written = {name for name, ref in memory.held.items() if ref.written}
-        plan.stored.keep_apart(written, sorted(plan.used))
+        plan.stored.keep_apart(written | plan.written, sorted(plan.used))
         if any(ref.written for ref in memory.strays):
             raise CaptureError(
                 "the model changes a tensor that is not its own\n  fix: keep it in a buffer or an attribute"
@@ -139,7 +160,7 @@ class CallState:
             route = self._snapshot.route_of(name)
             if not any(leads_through(route, each) for each in (*changes, *carried)):
                 changes[route] = self._snapshot.at(route)
-        self._check_sharing(written)
+        self._check_sharing()
         return {name: self._new_value(name) for name in plan.names}, changes
 
     def _check_arrays(self, changes: Mapping[Route, Any]) -> None:
@@ -159,6 +180,8 @@ class CallState:
             return False
         if not self._fits(name, value):
             return False
+        if name in self._plan.written:
+            return True
         return not changes or depends_on_values(self._tracer, [value], weights=replaced)
 
     def _replaced(self, has_changes: bool) -> dict[str, Traced | None]:
@@ -189,15 +212,21 @@ class CallState:
         x = plan.stored.tensors[name] if name in plan.others else self._snapshot.current(name)
         return self._tracer.b.apply("reshape", [self._tracer.read(x)], shape=self._parameters[name].shape)
 
-    def _check_sharing(self, written: Collection[str]) -> None:
-        """State travels by value, so two names for one tensor stay alike only if it is never written."""
-        plan = self._plan
-        written = [*written, *(name for name, ref in self._own.items() if ref.written)]
-        carried = {name: self._snapshot.current(name) for name in plan.names if name not in plan.others}
-        roots = {name: self._tracer.traced(x).content.ref.root for name, x in carried.items()}
+    def _check_sharing(self) -> None:
+        """State travels by value, so two names for one tensor stay alike only if no call writes to it."""
+        plan, tracer = self._plan, self._tracer
+        owners: dict[Ref, str] = {}
+        for name, ref in tracer.memory.held.items():
+            if name not in plan.assigned and name not in plan.others:
+                owners[ref.root] = name
+        plan.variables.note_lenders(tracer, owners, plan.written)
+        for name in (name for name in plan.names if name in plan.assigned):
+            other = owners.setdefault(tracer.traced(self._snapshot.current(name)).content.ref.root, name)
+            if other != name:
+                plan.twins |= {name: other, other: name}
+        written = [*sorted(plan.written), *(name for name, ref in self._own.items() if ref.written)]
         for name in written:
-            twins = [other for other, root in roots.items() if other != name and root is roots.get(name)]
-            if twins or name in self._own:
-                others = [*twins, *plan.aliases[id(plan.stored.tensors[name])]]
+            if name in plan.twins or name in self._own:
+                others = [plan.twins.get(name, name), *plan.aliases[id(plan.stored.tensors[name])]]
                 other = next((each for each in others if each != name), "another")
                 raise CaptureError(f"the model changes {name}, which shares memory with {other}; clone one")

@@ -60,6 +60,10 @@ class StoredTensors:
         name = f"constant_{digest[:16]}"
         return b.constant(self._arrays.setdefault(name, array), name=name)
 
+    def values(self) -> dict[str, tuple[torch.Tensor, np.ndarray]]:
+        """Return each tensor with the values that it had at first."""
+        return {name: (self.tensors[name], self._arrays[name]) for name in self._owners.values()}
+
     def initial(self, x: torch.Tensor) -> np.ndarray:
         return dtypes.to_numpy(x.detach().clone(memory_format=torch.contiguous_format))
 

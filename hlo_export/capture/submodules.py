@@ -61,7 +61,7 @@ def patch(patches: Patches) -> None:
     patches.set(torch.nn.Module, MODULE_CALL, call)
 
 
-def call_joined(model: torch.nn.Module, tracer: Tracer) -> Callable[..., Any]:
+def call_joined(model: Callable[..., Any], tracer: Tracer) -> Callable[..., Any]:
     """Return a `Tracer.call_module` that joins the paths through each submodule of `model`."""
 
     def call(module: torch.nn.Module, run: functools.partial[Any]) -> Any:

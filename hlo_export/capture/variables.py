@@ -77,6 +77,10 @@ class Variables:
         self._replaced: set[Route] = set()  # the places whose containers part from others that share them
         self._shares_memory = False
         self._is_written = False
+        self._refs: dict[Slot, Ref] = {}  # of the tensors, in the running trace
+        self._written: set[str] = set()  # the slots that some call changes in place
+        self._lenders: set[tuple[Route, str, str]] = set()  # a slot, and a tensor of the model that it can be
+        self.revision = 0  # of the layouts and ranges
         layout, values = self._described(None)
         self._layouts = [layout]
         for slot, value in values.items():
@@ -106,13 +110,9 @@ class Variables:
     def _described(self, tracer: Tracer | None) -> tuple[Layout, dict[Slot, Any]]:
         layout, values = [], {}
         for route in self.routes:
-            value = self._value_at(route)
-            paths, spec = pytree.tree_flatten_with_path(
-                value, is_leaf=lambda x: _has_symbolic_keys(tracer, x)
-            )
+            named, spec = _named_leaves(route, self._value_at(route), tracer)
             leaves = []
-            for path, leaf in paths:
-                name = name_of(route) + re.sub(r"\W+", ".", pytree.keystr(path)).rstrip(".")
+            for name, leaf in named:
                 leaves.append(part := self._part(tracer, route, name, leaf))
                 if isinstance(part, Slot):
                     values[part] = leaf
@@ -182,6 +182,7 @@ class Variables:
             return tracer.number(reals.loaded_float(b, parameter))
         if slot.kind is not int:
             tracer.memory.variables.append(ref := Ref(parameter))
+            self._refs[slot] = ref
             return tracer.wrap(ref, created_at=0)
         low, high = self._ranges[index, slot]
         if low is not None and low == high:
@@ -206,6 +207,7 @@ class Variables:
             if self._snapshot.is_shared(container) and self._snapshot.at(route) is not container:
                 self._replaced.add(route)
                 del self._refilled[route]
+                self.revision += 1
                 raise NewState
         layout, values = self._described(tracer)
         is_new = layout not in self._layouts
@@ -214,6 +216,7 @@ class Variables:
         index = self._layouts.index(layout)
         sizes = {slot: tracer.lowered(value) for slot, value in values.items() if slot.kind is int}
         if any([self._widen(tracer, (index, slot), size) for slot, size in sizes.items()]) or is_new:  # noqa: C419
+            self.revision += 1
             raise NewState
         self._check_sharing(tracer, values)
         state = dict(parameters)
@@ -269,6 +272,19 @@ class Variables:
             route = next(route for route in self.routes if slot.name.startswith(name_of(route)))
             raise CannotCarry(route, "it is an int that would outgrow 64 bits")
 
+    def note_lenders(self, tracer: Tracer, owners: Mapping[Ref, str], written: Collection[str]) -> None:
+        """A place that is given one of the model's own tensors stays alike only if neither is written."""
+        self._written.update(slot.name for slot, ref in self._refs.items() if ref.written)
+        for route in self.routes:
+            for name, leaf in _named_leaves(route, self._value_at(route), tracer)[0]:
+                if isinstance(leaf, torch.Tensor) and (
+                    owner := owners.get(tracer.traced(leaf).content.ref.root)
+                ):
+                    self._lenders.add((route, name, owner))
+        for route, name, owner in self._lenders:
+            if name in self._written or owner in written:
+                raise CannotCarry(route, f"it can be the same tensor as {owner}, and one is changed in place")
+
     def _check_sharing(self, tracer: Tracer, values: Mapping[Slot, Any]) -> None:
         """State travels by value, so two places with one tensor stay alike only if it is never written."""
         roots = [tracer.traced(x).content.ref.root for x in values.values() if isinstance(x, torch.Tensor)]
@@ -276,6 +292,12 @@ class Variables:
         self._is_written |= any(ref.written for ref in tracer.memory.variables)
         if self._shares_memory and self._is_written:
             raise CannotCarry(self.routes[0], "two places share a tensor that is changed in place")
+
+
+def _named_leaves(route: Route, value: Any, tracer: Tracer | None) -> tuple[list[tuple[str, Any]], Any]:
+    paths, spec = pytree.tree_flatten_with_path(value, is_leaf=lambda x: _has_symbolic_keys(tracer, x))
+    suffixes = (re.sub(r"\W+", ".", pytree.keystr(path)).rstrip(".") for path, _ in paths)
+    return [(name_of(route) + suffix, leaf) for suffix, (_, leaf) in zip(suffixes, paths, strict=True)], spec
 
 
 def _is_a_named_function(value: Any) -> bool:

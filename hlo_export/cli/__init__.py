@@ -95,6 +95,11 @@ def _conversion(declaration: Any) -> Any:
             default=None,
             help="Faster 3x3 layers, which are less exact; or slower ones, in a smaller file.",
         ),
+        click.option(
+            "--state",
+            type=click.Choice(["explicit", "variables"], case_sensitive=False),
+            help="Whether calls take and return the state, or LiteRT keeps it.  [default: explicit]",
+        ),
         click.option("--narrow-64bit", is_flag=True, help="Use 32-bit types in place of 64-bit ones."),
         click.option(
             "--fixed-size/--no-fixed-size",
@@ -116,7 +121,16 @@ def _conversion(declaration: Any) -> Any:
     type=_PATH,
     help="A bundle folder, a .savedmodel folder, or a .tflite, .litertlm, .mlirbc or .mlir file.",
 )
-@click.option("--shape", "shapes", multiple=True, metavar="NAME=SIZES[:DTYPE]", help="One input of forward.")
+@click.option(
+    "--method", "methods", multiple=True, metavar="NAME", help="A method to export.  [default: forward]"
+)
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME=SIZES[:DTYPE]",
+    help="One input. METHOD.NAME is that of one method only.",
+)
 @click.option("--dim", "dims", multiple=True, metavar="NAME=MIN:MAX", help="A Dim's range.  [default: 1:]")
 @click.option("--trust-small-sizes", is_flag=True, help="Let a .pt2 file serve axes of size 0 and 1.")
 @click.option("--dynamism", default="polymorphic", show_default=True,
@@ -150,6 +164,7 @@ def export() -> None:
       hlo-export export openai/whisper-tiny -o whisper.tflite --task generation
       hlo-export export timm:resnet18 -o net.tflite --quantize dynamic_int8 --channels-last
       hlo-export export nets:make_unet -o unet.tflite --shape "image=1,3,4*h,4*w" --dim h=2:64 --dim w=2:64
+      hlo-export export nets:make_stream -o stream --method step --method reset --shape chunk=1,samples
       hlo-export export sentence-transformers/all-MiniLM-L6-v2 -o encoder --dim tokens=1:512 \\
           --shape input_ids=1,tokens:int64 --shape attention_mask=1,tokens:int64
     """
@@ -196,7 +211,8 @@ def inspect() -> None:
 @click.option(
     "-o", "--output", type=_PATH, help="A .npz file for the outputs, or a .npy file for a single one."
 )
-@click.option("--signature", metavar="NAME", help="Which signature of a .tflite file to run.")
+@click.option("--signature", "--method", metavar="NAME", help="Which one to run.  [default: the first]")
+@click.option("--state-file", type=_PATH, help="A .npz file that keeps the state from one run to the next.")
 @_accelerator
 def run() -> None:
     """Run an artifact on .npy or .npz inputs.
@@ -206,6 +222,7 @@ def run() -> None:
       hlo-export run model image.npy -o outputs.npz
       hlo-export run model.tflite input_ids=ids.npy attention_mask=mask.npy
       hlo-export run model.tflite inputs.npz
+      hlo-export run stream chunk.npy --method step --state-file state.npz
     """
 
 

@@ -100,10 +100,22 @@ def read_inputs(
     ]
 
 
-def named_outputs(signature: Signature, results: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+def read_state(path: Path, current: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    found = _read(user_path(path))
+    if not isinstance(found, dict):
+        raise FormatError(f"{path} is not a .npz file")
+    for name in found.keys() & current.keys():
+        found[name] = _as_input(TensorSpec(name, current[name].dtype, ()), found[name])
+    return found
+
+
+def storable(x: np.ndarray) -> np.ndarray:
     """A .npy file cannot name bfloat16."""
-    arrays = (x.astype(np.float32) if dtypes.is_bfloat16(x.dtype) else x for x in results)
-    return dict(zip(signature.ports.outputs, arrays, strict=True))
+    return x.astype(np.float32) if dtypes.is_bfloat16(x.dtype) else x
+
+
+def named_outputs(signature: Signature, results: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    return dict(zip(signature.ports.outputs, map(storable, results), strict=True))
 
 
 def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:

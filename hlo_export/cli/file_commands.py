@@ -1,6 +1,7 @@
 """The commands that need only an artifact. Results go to standard output, and all else to standard error."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import click
 
 import hlo_export
 from hlo_export.artifacts.loading import as_program, load_artifact, load_signatures
+from hlo_export.artifacts.methods import Methods
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.cli import arrays, flags, summary
@@ -17,7 +19,7 @@ from hlo_export.cli.outputs import checked_format, require_apart
 from hlo_export.cli.words import parse_axes
 from hlo_export.errors import ExportError
 from hlo_export.interface.coverage import Coverage
-from hlo_export.interface.formats import NPY, NPZ, TFLITE
+from hlo_export.interface.formats import NPY, NPZ, TFLITE, user_path
 from hlo_export.saved_model import SAVED_MODEL
 from lowering.passes.declaring import declare
 from shape_inference import DimRange, symbol
@@ -32,19 +34,30 @@ def convert(source: Path, output: Path, shapes: Sequence[str], dims: Sequence[st
     program = load_signatures(source)
     if isinstance(program, TFLiteModel):
         raise ExportError(f"{source} is a .tflite file already; convert the bundle that it came from")
-    if (shapes or dims or is_saved_model) and isinstance(program, Mapping):
+    if shapes and isinstance(program, Mapping):
+        raise ExportError(f"--shape is for one program, but {source} holds {', '.join(program)}")
+    if (dims or is_saved_model) and isinstance(program, Mapping) and not isinstance(program, Methods):
         raise ExportError(
-            f"--dim, --shape and a SavedModel are for one program, but {source} holds {', '.join(program)}"
+            f"--dim and a SavedModel are for one bundle, but {source} holds {', '.join(program)}"
         )
     if shapes:
         program = as_program(program, parse_axes(shapes, ranges))
     if ranges:
-        program = _within(program, ranges)
+        program = _each_within(program, ranges) if isinstance(program, Methods) else _within(program, ranges)
     if not is_saved_model:
         convert_to_file(program, output, **options)
         return
     with progress("Saving"):
         hlo_export.to_saved_model(program, output)
+
+
+def _each_within(methods: Methods, ranges: Mapping[str, DimRange]) -> Methods:
+    """Each takes the ranges of its own Dims."""
+    known = {name: program.signature.solver.sources for name, program in methods.items()}
+    if unknown := ranges.keys() - {dim for dims in known.values() for dim in dims}:
+        raise ExportError(f"--dim names {min(unknown)}, which no method has")
+    own = {name: {dim: each for dim, each in ranges.items() if dim in known[name]} for name in methods}
+    return Methods({name: _within(each, own[name]) if own[name] else each for name, each in methods.items()})
 
 
 def _within(program: Program, ranges: Mapping[str, DimRange]) -> Program:
@@ -60,10 +73,8 @@ def _within(program: Program, ranges: Mapping[str, DimRange]) -> Program:
             f"--dim must fix each of the Dims, or bound some; they are {', '.join(known) or 'none'}"
         )
     pairs = [(symbol(name), fixed.get(name, symbol(name))) for name in ranges]
-    module = declare(
-        program.polymorphic, pairs, {name: dim for name, dim in ranges.items() if name not in fixed}
-    )
-    return Program(Coverage().attached_to(module), program.dynamism)
+    bounded = {name: dim for name, dim in ranges.items() if name not in fixed}
+    return program.derived(lambda module: Coverage().attached_to(declare(module, pairs, bounded)))
 
 
 def convert_to_file(program: Any, output: Path, samples: Sequence[Path], **options: Any) -> None:
@@ -78,14 +89,19 @@ def converted(
     target: str | None,
     buckets: Sequence[str],
     integer_io: Sequence[str],
+    state: str | None,
     **options: Any,
 ) -> TFLiteModel:
     """`program` may be several, by name. `options` are those of `to_tflite`."""
     options.update(target=target or "cpu", buckets=flags.parse_buckets(buckets))
-    options.update(integer_io=flags.parse_integer_io(integer_io))
-    if samples and isinstance(program, Mapping):
+    options.update(integer_io=flags.parse_integer_io(integer_io), state=state or "explicit")
+    calls: Any
+    if not samples or not isinstance(program, Mapping):
+        calls = [_sample(program.signature, path) for path in samples]
+    elif isinstance(program, Methods):
+        calls = _samples_by_method(program, samples)
+    else:
         raise ExportError("--sample is for one program; for several, use a mode such as dynamic_int8")
-    calls = [_sample(program.signature, path) for path in samples]
     with progress("Converting"):
         model = hlo_export.to_tflite(program, samples=calls or None, **options)
     if options["quantize"] and model.quantization:
@@ -93,6 +109,17 @@ def converted(
     if model.verification:
         click.echo(model.verification)
     return model
+
+
+def _samples_by_method(methods: Methods, samples: Sequence[Path]) -> dict[str, list[Any]]:
+    """Each is METHOD=FILE, or a FILE for all the methods that have inputs."""
+    calls: dict[str, list[Any]] = {name: [] for name, each in methods.items() if each.signature.inputs}
+    for method, file in map(arrays.name_and_file, map(str, samples)):
+        for name in [method] if method else list(calls):
+            calls.setdefault(name, []).append(_sample(methods[name].signature, file))
+    if empty := [name for name, found in calls.items() if not found]:
+        raise ExportError(f"{empty[0]} has no sample; give one as --sample {empty[0]}=FILE")
+    return calls
 
 
 def _sample(signature: Any, path: Path) -> dict[str, Any]:
@@ -110,23 +137,44 @@ def inspect(artifact: Path, as_json: bool) -> None:
         click.echo("\n\n".join(f"{name}\n{summary.to_text(each)}" for name, each in loaded.items()))
 
 
+def _picked(loaded: Program | Methods | TFLiteModel, signature: str | None) -> Program | TFLiteModel:
+    if signature is None:
+        return next(iter(loaded.values())) if isinstance(loaded, Methods) else loaded
+    if isinstance(loaded, Program):
+        raise ExportError("only a .tflite file or a bundle of methods has signatures to choose from")
+    return loaded[signature]
+
+
 def run(
-    artifact: Path, inputs: Sequence[str], output: Path | None, signature: str | None, accelerator: str
+    artifact: Path,
+    inputs: Sequence[str],
+    output: Path | None,
+    signature: str | None,
+    state_file: Path | None,
+    accelerator: str,
 ) -> None:
+    sources = [artifact, *(arrays.name_and_file(text)[1] for text in inputs)]
     if output:
-        require_apart(output, [artifact, *(arrays.name_and_file(text)[1] for text in inputs)])
+        require_apart(output, sources)
         checked_format(output, NPZ, NPY)
-    loaded = load_artifact(artifact, accelerator)
-    if signature is not None:
-        if not isinstance(loaded, TFLiteModel):
-            raise ExportError("only a .tflite file has signatures to choose from")
-        loaded = loaded[signature]
+    if state_file:
+        require_apart(state_file, sources)
+        if output and NPZ.target(state_file) == Path(os.path.realpath(user_path(output))):
+            raise ExportError("--state-file and --output must be different files")
+        checked_format(state_file, NPZ)
+    loaded = _picked(load_artifact(artifact, accelerator), signature)
+    if state_file and user_path(state_file).exists():
+        loaded.load_state(arrays.read_state(state_file, loaded.current_state()))
     levels = loaded.stored_signature.inputs if isinstance(loaded, TFLiteModel) else ()
     given = arrays.read_inputs(loaded.signature, inputs, levels)
     with progress("Running"):
         outputs = arrays.named_outputs(loaded.signature, loaded.run(*given))
     if output:
         arrays.write_outputs(output, outputs)
+    if state_file:
+        arrays.write_outputs(
+            state_file, {name: arrays.storable(x) for name, x in loaded.current_state().items()}
+        )
     for name, array in outputs.items():
         line = f"{name}: {array.dtype}{list(array.shape)}"
         if not output:

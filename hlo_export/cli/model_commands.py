@@ -13,9 +13,11 @@ from click.core import ParameterSource
 import hlo_export
 from hlo_export.artifacts.bundle import BUNDLE
 from hlo_export.artifacts.loading import load_artifact
+from hlo_export.artifacts.methods import Methods
 from hlo_export.cli import embedding, flags, tasks
 from hlo_export.cli.console import progress
 from hlo_export.cli.file_commands import convert_to_file, converted
+from hlo_export.cli.methods import exported_methods, owner_of
 from hlo_export.cli.outputs import checked_format
 from hlo_export.cli.shapes import parse_inputs
 from hlo_export.cli.sources import LoadedModel, load_source
@@ -32,6 +34,7 @@ from lowering.library.extras import optional
 def export(
     source: str,
     output: Path,
+    methods: Sequence[str],
     shapes: Sequence[str],
     dims: Sequence[str],
     dynamism: str,
@@ -57,6 +60,10 @@ def export(
     flags.parse_buckets(conversion["buckets"])
     task = task or ("generation" if kind is LITERTLM else None)
     _require_fit(task, kind, bool(shapes or dims), max_length)
+    if methods and task:
+        raise ExportError("a task has its own methods; leave out --method")
+    if len(set(methods)) > 1 and kind in (TEXT, BYTECODE):
+        raise ExportError(f"{kind.name} holds one program; name a folder, a .tflite file or a SavedModel")
     if prepared_text and task != "embedding":
         raise ExportError("--prepared-text is for --task embedding")
     with progress("Loading the model"):
@@ -65,11 +72,15 @@ def export(
     if task == "generation":
         _export_for_generation(checkpoint, loaded, output, kind, max_length, verify, conversion)
         return
+    program: Any
     if task == "embedding":
         if not prepared_text:
             embedding.require_plain_text(checkpoint)
         with progress("Exporting"):
             program = tasks.for_embedding(checkpoint, loaded, max_length, dynamism)
+    elif methods:
+        program = exported_methods(loaded, methods, inputs, dynamism)
+        program = program[methods[0]] if kind in (TEXT, BYTECODE) else program
     else:
         program = _exported(loaded, inputs, dynamism=dynamism, trust_small_sizes=trust_small_sizes)
     if kind is TFLITE:
@@ -177,6 +188,8 @@ def verify(
     loaded = load_artifact(artifact, accelerator)
     with progress("Loading the model"):
         model = load_source(source, model_class, weights).model
+    first = next(iter(loaded.values())) if isinstance(loaded, Methods) else loaded
+    model = owner_of(model) if first.signature.method else model
     try:
         with progress("Verifying"):
             report = hlo_export.verify(loaded, model, tolerance=tolerance)

@@ -66,10 +66,10 @@ def _include_constants(main: Subgraph, ranges: dict[Value, Span], scores: set[Va
 
 
 def _from_data(main: Subgraph) -> list[Value]:
-    """Return the tensors that depend on the elements of an input or a variable, and that are read."""
+    """Return the tensors that depend on the elements of an input, and that are read."""
     found = dict.fromkeys(main.inputs)
     for node in main.nodes:
-        if node.code == "READ_VARIABLE" or (node.code != "SHAPE" and any(x in found for x in node.inputs)):
+        if node.code != "SHAPE" and any(x in found for x in node.inputs):
             found.update(dict.fromkeys(node.outputs))
     read = {*main.outputs, *(x for node in main.nodes for x in node.inputs)}  # a loop leaves others unfilled
     return [x for x in found if x in read]

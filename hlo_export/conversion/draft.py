@@ -41,17 +41,15 @@ def draft_for(target: Target, units: Mapping[str, Unit]) -> Draft:
     by_name = {unit.name: unit for unit in stored.values()}  # the buckets of a signature agree in these
     description = Description(
         signatures={name: unit.signature for name, unit in by_name.items()},
-        initial_state={
-            name: {} if unit.has_variables else unit.module.state for name, unit in by_name.items()
-        },
+        initial_state={name: unit.module.state for name, unit in by_name.items()},
         narrowed=any(unit.options.narrow for unit in units.values()),
         quantization=None,
         late_shape=next((unit.late_origin for unit in stored.values() if unit.late_origin), None),
-        has_variables=any(unit.has_variables for unit in stored.values()),
         padded_axes={name: unit.padded_axes for name, unit in by_name.items() if unit.padded_axes},
         target=target.profile.name,
         buckets=lowered.buckets,
         checks=checks,
+        shares_state=any(unit.options.shares_state for unit in units.values()),
     )
     return Draft({key: unit.entry() for key, unit in stored.items()}, description)
 

@@ -50,7 +50,12 @@ def _request_for(name: str, x: Tensor, given: IntegerIO, default: np.dtype | Non
 
 
 def port_grids(
-    module: Module, given: IntegerIO, default: np.dtype | None, model: TFLiteModel, calls: Sequence[Any]
+    module: Module,
+    given: IntegerIO,
+    default: np.dtype | None,
+    model: TFLiteModel,
+    calls: Sequence[Any],
+    seen_state: Mapping[str, Sequence[np.ndarray]],
 ) -> PortGrids:
     """Return the grid of each port that becomes an integer.
 
@@ -62,7 +67,7 @@ def port_grids(
     outputs = dict(zip(ports.outputs, module.results.outputs, strict=True))
     input_requests = {name: _request_for(name, x, given, default) for name, x in inputs.items()}
     output_requests = {name: _request_for(name, x, given, default) for name, x in outputs.items()}
-    seen_inputs, seen_outputs, seen_state = _observed(model, calls)
+    seen_inputs, seen_outputs = _observed(model, calls)
     users = module.main.users()
 
     input_grids = []
@@ -74,7 +79,7 @@ def port_grids(
     state_grids = {}
     for name, x in module.parameters.state.items():
         request = default if x.element == FLOAT32 else None
-        state_grids[name] = _grid_for(name, request, [], seen_state[name])
+        state_grids[name] = _grid_for(name, request, [], seen_state.get(name, ()))
     mutated_grids = {place: input_grids[place] for place in ports.mutated}
     return PortGrids(
         inputs=Parameters(input_grids, state_grids, []).flat(),
@@ -97,12 +102,11 @@ def _grid_for(
     return grid
 
 
-def _observed(model: TFLiteModel, calls: Sequence[Any]) -> tuple[list[Any], list[Any], dict[str, Any]]:
-    """Return the arrays that each input and each tensor of the state held, and each output's extremes."""
+def _observed(model: TFLiteModel, calls: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Return the arrays that each input held, and each output's extremes."""
     signature = model.signature
     inputs: list[list[np.ndarray]] = [[] for _ in signature.inputs]
     outputs: list[list[np.ndarray]] = [[] for _ in signature.outputs]
-    state = {name: [x] if calls else [] for name, x in model.current_state().items()}
     for arrays in calls:
         written = [x.copy() for x in arrays]
         for seen, x in zip(outputs, model.run(*written), strict=True):
@@ -112,10 +116,8 @@ def _observed(model: TFLiteModel, calls: Sequence[Any]) -> tuple[list[Any], list
             seen.append(arrays[place])
             if place in signature.ports.mutated:
                 seen.append(written[place])
-        for name, x in model.current_state().items():
-            state[name].append(x)
     model.reset_state()
-    return inputs, outputs, state
+    return inputs, outputs
 
 
 def _trained_grid(neighbours: Sequence[Op | None], dtype: np.dtype) -> Grid | None:

@@ -31,3 +31,5 @@ class ConversionOptions:
     keep_float: Collection[str] = ()
     integer_io: IntegerIO = None
     winograd: bool | None = False
+    state: str = "explicit"
+    shares_state: bool = False  # no choice: whether state of one name is one tensor in all the signatures

@@ -21,7 +21,7 @@ from lowering.tflite import convolutions
 from lowering.tflite.convolutions import winograd
 from lowering.tflite.float64.removal import without_float64
 from lowering.tflite.gpu.entry import conform
-from lowering.tflite.ir import fusion, variables
+from lowering.tflite.ir import fusion
 from lowering.tflite.legalize import complex_numbers, emptiness, entry
 from lowering.tflite.quant import spelling
 from shape_inference import SizeEnv
@@ -168,14 +168,6 @@ def _winograd_tiles(unit: Unit) -> Sequence[winograd.Tile]:
     if unit.options.winograd is None:
         return winograd.LOCAL_TILES
     return winograd.ALL_TILES if unit.options.winograd else ()
-
-
-def keep_state_in_variables(unit: Unit) -> Unit:
-    """Let the interpreter keep the state, so that the signature has no inputs or outputs for it."""
-    if not unit.module.state:
-        return unit
-    variables.keep_inside(unit.main, unit.module, unit.name, unit.target.profile)
-    return replace(unit, signature=replace(unit.signature, state=[]), has_variables=True)
 
 
 def prefix_tensor_names(unit: Unit) -> Unit:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from hlo_export.artifacts.methods import shares_state, with_distinct_state
 from hlo_export.artifacts.tflite.description import PortGrids
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.artifacts.tflite.report import Quantization
@@ -13,6 +14,7 @@ from hlo_export.conversion.options import ConversionOptions
 from hlo_export.conversion.quantization import CALIBRATED, quantize_draft
 from hlo_export.conversion.temporary import TemporaryFile
 from hlo_export.conversion.unit import Target, Unit
+from hlo_export.conversion.variables import written
 from hlo_export.errors import ExportError
 from hlo_export.interface.coverage import warn_caller
 from lowering.ir import Module
@@ -35,6 +37,9 @@ def convert(
     if not programs or not all(isinstance(name, str) and name.isprintable() and name for name in programs):
         raise ExportError(f"signatures need printable names, but got {list(programs)}")
     options = replace(options, **target.implied_options)
+    in_variables = options.state == "variables" and any(each.signature.state for each in programs.values())
+    if in_variables or shares_state(programs):
+        programs, options = with_distinct_state(programs), replace(options, shares_state=True)
     with stage("convert"):
         units = _at_boundary(programs, options, target)
         if options.mode or options.integer_io or target.float_reference:
@@ -42,7 +47,7 @@ def convert(
         else:
             draft = draft_for(target, units)
             mains, _ = quantize_draft(draft, units, feeds={})  # the model may have scales of its own
-            file = draft.written(mains)
+            file = written(draft, mains, units)
             outcome = None
         model = TFLiteModel(file, quantization=outcome, origins=programs, accelerator=options.accelerator)
     file.forget_path()
@@ -112,7 +117,7 @@ def _quantized(
     if options.mode in CALIBRATED:
         feeds = samples.feeds(TFLiteModel(draft.written()) if grids else original, calls)
     mains, spared = quantize_draft(draft, units, feeds=feeds)
-    file = draft.written(mains)
+    file = written(draft, mains, units)
 
     measured_on = "the samples" if calls else "the export's example"
     with stage("measure_error"):
@@ -133,6 +138,7 @@ def _port_grids(
 ) -> dict[str, PortGrids]:
     """Return the scales of each signature's ports, if the options or the target make any an integer."""
     grids = {}
+    seen_state = None
     for name, unit in units.items():
         options = unit.options
         if unit.target.float_reference:
@@ -141,9 +147,10 @@ def _port_grids(
             default = None
         else:
             continue
+        seen_state = seen_state or samples.state_ranges(original, calls)
         own_calls = calls.get(name, ())
         grids[name] = integer_io.port_grids(
-            unit.module, options.integer_io, default, original[name], own_calls
+            unit.module, options.integer_io, default, original[name], own_calls, seen_state[name]
         )
     return grids
 

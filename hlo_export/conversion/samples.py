@@ -22,6 +22,7 @@ _MAX_MEASURED = 8
 def from_samples(signatures: Mapping[str, Signature], samples: Iterable[Any]) -> Calls:
     """Return the user's samples as flat arrays. A plain list of them belongs to the only signature."""
     given = samples if isinstance(samples, Mapping) else {next(iter(signatures)): samples}
+    given = {**{name: [()] for name, each in signatures.items() if not each.inputs}, **given}
     if given.keys() != signatures.keys():
         raise ExportError(f"samples must be a list of calls for each of the signatures {list(signatures)}")
     calls = {name: [_flat(signatures[name], sample) for sample in given[name]] for name in signatures}
@@ -70,13 +71,43 @@ def _run(model: TFLiteModel, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 def feeds(model: TFLiteModel, calls: Calls) -> dict[str, list[Feed]]:
     """Return the calls as the bare runtime takes them, each with the state that those before it leave."""
     found: dict[str, list[Feed]] = {name: [] for name in calls}
-    for name in calls:
-        for arrays in calls[name]:
-            found[name].append(model[name].feed(arrays))
-            if model[name].signature.state:
-                _run(model[name], arrays)
+    for name, arrays in _in_turn(model, calls):
+        found[name].append(model[name].feed(arrays))
+        if model[name].signature.state:
+            _run(model[name], arrays)
     model.reset_state()
     return found
+
+
+def _in_turn(model: TFLiteModel, calls: Calls) -> list[tuple[str, list[np.ndarray]]]:
+    """Return all the calls. Where signatures share state, each also runs on what all of another's leave."""
+    ordered = [(name, arrays) for name in calls for arrays in calls[name]]
+    if not model.description.shares_state or len(calls) == 1:
+        return ordered
+    mixed = []
+    for name in calls:
+        for other in (other for other in calls if other != name):
+            mixed += [(name, arrays) for arrays in calls[name]] + [(other, calls[other][0])]
+    return ordered + mixed
+
+
+def state_ranges(model: TFLiteModel, calls: Calls) -> dict[str, dict[str, list[np.ndarray]]]:
+    """Return the extremes of each float tensor of the state, by signature. Those that share it agree."""
+    shared: dict[str, list[np.ndarray]] = {}
+    seen = {name: shared if model.description.shares_state else {} for name in model.signatures}
+
+    def note(name: str) -> None:
+        for key, x in model[name].current_state().items():
+            if dtypes.is_float(x.dtype):
+                seen[name].setdefault(key, []).append(np.array([x.min(initial=0), x.max(initial=0)]))
+
+    for name, arrays in _in_turn(model, calls):
+        if model[name].signature.state:
+            note(name)
+            _run(model[name], arrays)
+            note(name)
+    model.reset_state()
+    return seen
 
 
 def spread(items: Sequence[Any], most: int) -> list[Any]:

@@ -32,19 +32,16 @@ CPU = Target(
     ),
     subgraph_passes=(passes.cheapen_convolutions, late_shapes.guard_late_outputs),
     quantization_passes=(quantization.quantize_where_accurate,),
-    own_options=("keep_float",),
+    own_options=("keep_float", "state"),
 )
 
 # What `hlo_export.edge` writes. Its barrier comes last, since that must be the first node to run.
 LITERT_TORCH = replace(
     CPU,
     name="litert-torch",
-    subgraph_passes=(
-        passes.cheapen_convolutions,
-        passes.keep_state_in_variables,
-        passes.prefix_tensor_names,
-        late_shapes.guard_late_outputs,
-    ),
+    subgraph_passes=(passes.cheapen_convolutions, passes.prefix_tensor_names, late_shapes.guard_late_outputs),
+    has_accessors=False,  # with a second signature, the Interpreter would need to be told which to run
+    implied_options={"state": "variables"},
 )
 
 _FOR_ACCELERATORS = {"narrow": True, "keep_nan": False, "fixed_size": True}

@@ -41,7 +41,6 @@ class Unit:
     subgraph: Subgraph | None = None
     emitter: Emitter | None = None  # which made the subgraph, and shares its constants with later nodes
     late_origin: str | None = None  # the op from which LiteRT sizes tensors only while it runs
-    has_variables: bool = False
     has_barrier: bool = False
     is_prefixed: bool = False
 
@@ -108,6 +107,7 @@ class Target:
 
     host_checks: Target | None = None  # of a second, small file with the checks that the consumer cannot make
     float_reference: Target | None = None  # of the file that is measured, if this one's has no float ports
+    has_accessors: bool = True  # whether variables come with signatures that read and write them
     implied_options: Mapping[str, Any] = field(default_factory=dict)
-    own_options: Collection[str] = ()  # those that it takes, of "buckets" and "keep_float"
+    own_options: Collection[str] = ()  # those that it takes, of "buckets", "keep_float" and "state"
     refused_modes: Mapping[str, str] = field(default_factory=dict)  # the error for each mode of quantisation

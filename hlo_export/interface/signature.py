@@ -18,6 +18,7 @@ from shape_inference.solving import ShapeSolver
 
 SEED = "hlo_export.seed"  # the name of the state that random ops draw from
 GENERATION = "generation"  # the key of the notes that a program for generation carries
+METHOD = "method"  # the key of the name of the model's method that a program was exported from
 _GROUPS = ("inputs", "state", "outputs")
 
 
@@ -70,6 +71,7 @@ class Signature:
     calling: Calling
     coverage: Coverage = field(default_factory=Coverage)
     generation: str = field(default="", repr=False)
+    method: str = ""
 
     @property
     def limits(self) -> Sequence[Limit]:
@@ -93,6 +95,7 @@ class Signature:
             module.calling,
             coverage,
             module.metadata.get(GENERATION, ""),
+            module.metadata.get(METHOD, ""),
         )
 
     @functools.cached_property
@@ -106,7 +109,7 @@ class Signature:
     def to_json(self) -> dict[str, Any]:
         tensors = {key: [spec.to_json() for spec in getattr(self, key)] for key in _GROUPS}
         coverage = {"coverage": self.coverage.to_json()} if self.coverage else {}
-        notes = {GENERATION: self.generation} if self.generation else {}
+        notes = {key: text for key, text in ((GENERATION, self.generation), (METHOD, self.method)) if text}
         sizes = portable_sizes(self.sizes).to_json()
         return {**sizes, **tensors, "calling": self.calling.to_json(), **coverage, **notes}
 
@@ -124,6 +127,7 @@ class Signature:
                 calling,
                 Coverage.from_json(data.get("coverage")),
                 str(data.get(GENERATION, "")),
+                str(data.get(METHOD, "")),
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise FormatError(f"the signature is malformed: {error!r}") from error

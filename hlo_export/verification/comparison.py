@@ -30,6 +30,7 @@ from lowering.passes.quantization import rounds_tensors
 _QUANTIZED_TOLERANCE = 0.5
 _ROUNDED_TOLERANCE = 0.05  # where the model quantises, the last bit of a float can move a whole level
 _CALLS_WITH_STATE = 3
+_SIZES_IN_ORDERS = 4
 
 Dims = Mapping[str, int]
 Tensors = Sequence[torch.Tensor]
@@ -51,17 +52,34 @@ def _usual_tolerance(artifact: Any, program: Program | None) -> float | None:
     return _ROUNDED_TOLERANCE if rounds else None
 
 
+def fresh_parts(parts: Sequence[Any]) -> list[Any]:
+    """Return some programs, or signatures of one file, with one new state between them."""
+    first = parts[0].fresh()
+    if isinstance(first, Program):
+        return [part.with_state(first.shared_state) for part in parts]
+    return [first[part.picked] if part.picked else first for part in parts]
+
+
 class Comparison:
     def __init__(
-        self, artifact: Any, program: Program | None, model: Any, example: Any, tolerance: float | None
+        self,
+        artifact: Any,
+        program: Program | None,
+        model: Any,
+        example: Any,
+        tolerance: float | None,
+        owner: Any = None,
     ) -> None:
+        """If `model` is a method, `owner` is its object."""
         self.artifact, self.program, self.signature = artifact, program, artifact.signature
         self.is_tflite = artifact is not program
-        self.model = reference.as_module(model)
+        self.reference = reference.Reference(reference.as_module(model), program, owner)
+        self.model = self.reference.model
         self.narrowed = self.is_tflite and artifact.description.narrowed
         self.tolerance = _usual_tolerance(artifact, program) if tolerance is None else tolerance
         self.is_random = any(spec.name == SEED for spec in self.signature.state)
-        self.initial = {name: x for name, x in artifact.fresh().state.items() if name != SEED}
+        own = {spec.name for spec in self.signature.state} - {SEED}
+        self.initial = {name: x for name, x in artifact.fresh().state.items() if name in own}
         if program:
             refuse_custom_calls(program.polymorphic)
         self.index_limits = inputs.index_limits(program.polymorphic) if program else {}
@@ -69,14 +87,22 @@ class Comparison:
         if example is not None:
             tensors = self.signature.flatten(*example)
             self.examples = [self._moved(i, torch.as_tensor(x), 1, -1) for i, x in enumerate(tensors)]
-        has_both = example is not None and self.model is not None
-        self._settings = priming.first_settings(self.model, example) if has_both else []
+        self._settings: priming.Settings = []
+        if example is not None and self.model is not None:
+            self._settings = priming.first_settings(self.model, example)
+        self._opening: list[tuple[Comparison, Dims, Tensors]] = []  # the calls that come before its own
         self._as_exported = AsExported(example)
         self._first_mismatch: tuple[Dims, Tensors] | None = None
         self._failure: Exception | None = None  # the reference's last
 
-    def run(self) -> Report:
-        report = Report(list(self._rows()), "XLA" if self.model is None else "PyTorch")
+    def run(self, earlier: Sequence["Comparison"] = ()) -> Report:
+        """If the model fails at every size, as a decoder may, one of the `earlier` calls comes first."""
+        rows = list(self._rows())
+        for other in earlier:
+            if all(row.error is None for row in rows):
+                self._opening = [(other, *other.samples()[-1])]
+                rows = list(self._rows())
+        report = Report(rows, "XLA" if self.model is None else "PyTorch")
         if self._first_mismatch:
             lines = self._explain(*self._first_mismatch)
         elif all(row.error is None for row in report.rows):
@@ -87,11 +113,14 @@ class Comparison:
         mismatch.report = report
         raise mismatch
 
+    def _points(self) -> tuple[list[dict[str, int]], list[dict[str, int]]]:
+        tensors = [x for op in self.program.polymorphic.main.ops for x in op.results] if self.program else []
+        counts = [x.numel for x in tensors] + [math.prod(spec.shape) for spec in self.signature.inputs]
+        return points(self.signature.sizes, counts, self.signature.coverage.paths)
+
     def _rows(self) -> Iterator[Row]:
         signature, coverage = self.signature, self.signature.coverage
-        tensors = [x for op in self.program.polymorphic.main.ops for x in op.results] if self.program else []
-        counts = [x.numel for x in tensors] + [math.prod(spec.shape) for spec in signature.inputs]
-        tried, too_large = points(signature.sizes, counts, coverage.paths)
+        tried, too_large = self._points()
         for dims in tried:
             calls = self._first_valid(signature.shapes_at(dims), dims)
             skipped = Row(dims, None, f"the model raises {type(self._failure).__name__}", False)
@@ -131,24 +160,39 @@ class Comparison:
     def _reference(self, tensors: Tensors, count: int = _CALLS_WITH_STATE) -> list[_Call]:
         """Those of the calls that it gets through, as one whose cache is full does not."""
         calls = []
-        with (
-            reference.session(self.model, self.program, self.initial) as session,
-            priming.primed(self._settings),
-        ):
-            call = session.call
-            if self.model is not None:
-                call = functools.partial(self._as_exported.call, call)
+        references = [self.reference, *(other.reference for other, _, _ in self._opening)]
+        with reference.session(references, self.initial) as session:
             for number in range(count if self.initial else 1):
-                given = inputs.shuffled(tensors, number)
                 try:
-                    results = self._results(call, self._for_reference(given))
+                    for other, _, given in self._opening if not number else ():
+                        other.expected(session, given)
+                    calls.append(self.expected(session, inputs.shuffled(tensors, number)))
                 except Exception as error:
                     self._failure = error
                     break
-                state = {name: session.state(name) for name in self.initial}
-                state = {name: x.clone() for name, x in state.items() if torch.is_tensor(x)}
-                calls.append(_Call(given, [x.clone() for x in results], state))
         return calls
+
+    def expected(self, session: reference.Session, tensors: Tensors) -> _Call:
+        """Make the next call of the reference."""
+        call = session.callables[self.reference]
+        if self.model is not None:
+            call = functools.partial(self._as_exported.call, call)
+        with priming.primed(self._settings):
+            results = self._results(call, self._for_reference(tensors))
+        state = {name: session.state(name) for name in self.initial}
+        state = {name: x.detach().clone() for name, x in state.items() if torch.is_tensor(x)}
+        return _Call(tensors, [x.detach().clone() for x in results], state)
+
+    def samples(self) -> list[tuple[Dims, Tensors]]:
+        """Return inputs at a few small sizes, without asking the reference, which may need earlier calls."""
+        found = []
+        for dims in self._points()[0][:_SIZES_IN_ORDERS]:
+            shapes, limits = self.signature.shapes_at(dims), inputs.limits_at(self.index_limits, dims)
+            valid = self._first_valid(shapes, dims)
+            first = next(inputs.attempts(self.signature.inputs, shapes, self.examples, limits))
+            found.append((bool(valid), dims, valid[0].inputs if valid else first))
+        is_any_valid = any(is_valid for is_valid, _, _ in found)
+        return [(dims, tensors) for is_valid, dims, tensors in found if is_valid or not is_any_valid]
 
     def _moved(self, position: int, x: torch.Tensor, source: int, destination: int) -> torch.Tensor:
         return x.movedim(source, destination) if position in self.signature.calling.channels_last else x
@@ -172,9 +216,12 @@ class Comparison:
     # The artifact
 
     def _row(self, dims: Dims, calls: Sequence[_Call]) -> Row:
-        artifact, rows = self.artifact.fresh(), []
+        artifact, *others = fresh_parts([self.artifact, *(other.artifact for other, _, _ in self._opening)])
+        for part, (other, _, given) in zip(others, self._opening, strict=True):
+            other._results(part, [x.clone() for x in given])
+        rows = []
         for number, call in enumerate(calls, 1):
-            for row in self._differences(dims, artifact, call):
+            for row in self.differences(dims, artifact, call, self.is_random):
                 label = f"{row.output}, call {number}" if number > 1 else row.output
                 rows.append(dataclasses.replace(row, output=label))
         worst = max(rows, key=lambda row: (not row.ok, row.error), default=Row(dims, 0.0, "", True))
@@ -182,7 +229,8 @@ class Comparison:
             self._first_mismatch = dims, calls[0].inputs
         return worst
 
-    def _differences(self, dims: Dims, artifact: Any, call: _Call) -> Iterator[Row]:
+    def differences(self, dims: Dims, artifact: Any, call: _Call, is_random: bool) -> Iterator[Row]:
+        """Make the call on `artifact`. Once random numbers were drawn, only shapes can be compared."""
         try:
             got = self._results(artifact, [x.clone() for x in call.inputs])
         except ExportError as refusal:
@@ -197,14 +245,16 @@ class Comparison:
         if len(names) != len(got):  # some outputs are constants
             names, positions = [f"output {i}" for i in range(len(got))], [-1] * len(got)
         for name, position, ours, theirs in zip(names, positions, got, call.results, strict=True):
-            yield self._difference(dims, name, self._moved(position, ours, -1, 1), theirs)
+            yield self._difference(dims, name, self._moved(position, ours, -1, 1), theirs, is_random)
         state = artifact.state
         for name, theirs in call.state.items():
-            yield self._difference(dims, f"the state {name}", state[name], theirs)
+            yield self._difference(dims, f"the state {name}", state[name], theirs, is_random)
 
-    def _difference(self, dims: Dims, name: str, ours: torch.Tensor, theirs: torch.Tensor) -> Row:
+    def _difference(
+        self, dims: Dims, name: str, ours: torch.Tensor, theirs: torch.Tensor, is_random: bool
+    ) -> Row:
         error = error_of(ours, theirs)
-        if self.is_random:
+        if is_random:
             name, error = f"{name} (random: shape only)", 0.0 if ours.numel() == theirs.numel() else error
         pair = dtypes.element_of(theirs.dtype), dtypes.element_of(ours.dtype)
         if ours.dtype != theirs.dtype and not (self.narrowed and pair in dtypes.NARROW.items()):

@@ -99,6 +99,10 @@ class Module:
         constants = (op.attributes for op in self.main.walk() if op.name == "constant")
         return {constant["name"]: constant["value"] for constant in constants if constant["name"]}
 
+    def with_state_names(self, names: Mapping[str, str]) -> "Module":
+        """Return the module with these new names for its state, by the old."""
+        return dataclasses.replace(self, state={names.get(name, name): x for name, x in self.state.items()})
+
     def returning(self, results: Sequence[Tensor], calling: Calling) -> "Module":
         """Return the part of the module that computes these results."""
         main = Graph(self.main.parameters, self.main.ops, list(results))

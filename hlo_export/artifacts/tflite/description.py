@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import mmap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -21,6 +21,7 @@ _KEY = "hlo_export"
 _VERSION = 1
 _CHECKS_KEY = f"{_KEY}.checks"
 _VERSION_WITH_PADDING = 2  # a reader of version 1 would take padding for results, and mistake a GPU's ports
+_VERSION_WITH_ONE_STATE = 3  # an earlier reader would keep a state for each signature
 
 PaddedAxes: TypeAlias = Mapping[int, Sequence[int]]  # by the place of an output
 
@@ -72,11 +73,36 @@ class Description:
     buckets: Mapping[str, Buckets] = field(default_factory=dict)  # of each signature that is stored as such
     checks: bytes = b""  # a small file for the CPU, with the checks that the GPU cannot make
     grids: Mapping[str, PortGrids] = field(default_factory=dict)
+    shares_state: bool = False  # whether state of one name is one tensor, whichever signature takes it
+    # The signatures that read and write the variables. With those, the others still list their state.
+    accessors: Sequence[str] = ()
+
+    def ports_of(self, name: str) -> Signature:
+        """Return a signature with only the state that goes in and out."""
+        signature = self.signatures[name]
+        return dataclasses.replace(signature, state=[]) if self.accessors else signature
+
+    def initial_states(self) -> dict[str, dict[str, np.ndarray]]:
+        """Return a dictionary for each signature. Those that share their state have the same one."""
+        if not self.shares_state:
+            return {name: dict(state) for name, state in self.initial_state.items()}
+        whole = {name: array for state in self.initial_state.values() for name, array in state.items()}
+        return dict.fromkeys(self.signatures, whole)
+
+    def state_grids(self, name: str) -> dict[str, Grid | None]:
+        """Return the grids of the state that a signature has, or shares."""
+        found: dict[str, Grid | None] = {}
+        for key, grids in self.grids.items():
+            if self.shares_state or key == name:
+                found |= self.signatures[key].ports.parameters(grids.inputs).state
+        return found
 
     def to_metadata(self) -> dict[str, np.ndarray]:
         fields = {key: getattr(self, key) for key in ("narrowed", "quantization", "late_shape")}
         if self.has_variables:
             fields["has_variables"] = True
+        if self.accessors:
+            fields["accessors"] = list(self.accessors)
         if self.target != "cpu":
             fields["target"] = self.target
         signatures = [{"name": name, **signature.to_json()} for name, signature in self.signatures.items()]
@@ -90,10 +116,7 @@ class Description:
                 entry["scales"] = self.grids[entry["name"]].to_json()
             if entry["name"] in self.buckets:
                 entry.update(self.buckets[entry["name"]].to_json())
-        version = (
-            _VERSION_WITH_PADDING if self.padded_axes or self.grids or self.target != "cpu" else _VERSION
-        )
-        text = json.dumps({"version": version, "signatures": signatures, **fields})
+        text = json.dumps({"version": self._version, "signatures": signatures, **fields})
         states = {
             _state_key(number, index): array
             for number, name in enumerate(self.signatures)
@@ -102,13 +125,20 @@ class Description:
         checks = {_CHECKS_KEY: np.frombuffer(self.checks, np.uint8)} if self.checks else {}
         return {_KEY: np.frombuffer(text.encode(), np.uint8), **states, **checks}
 
+    @property
+    def _version(self) -> int:
+        """The earliest whose readers get the file right."""
+        if self.shares_state:
+            return _VERSION_WITH_ONE_STATE
+        return _VERSION_WITH_PADDING if self.padded_axes or self.grids or self.target != "cpu" else _VERSION
+
     @classmethod
     def read(cls, contents: bytes | mmap.mmap, name: str) -> "Description":
         """`contents` has passed its checksum."""
         try:
             metadata = _metadata(contents)
             data = json.loads(metadata[_KEY])
-            if data["version"] not in (_VERSION, _VERSION_WITH_PADDING):
+            if data["version"] not in (_VERSION, _VERSION_WITH_PADDING, _VERSION_WITH_ONE_STATE):
                 raise FormatError(
                     f"{name} has format version {data['version']!r}; upgrade hlo-export to read it"
                 )
@@ -134,6 +164,8 @@ class Description:
                 {key: Buckets.from_json(entry) for key, entry in each("buckets")},
                 metadata.get(_CHECKS_KEY, b""),
                 {key: PortGrids.from_json(entry["scales"]) for key, entry in each("scales")},
+                data["version"] >= _VERSION_WITH_ONE_STATE,
+                tuple(data.get("accessors", ())),
             )
         except FormatError:
             raise
@@ -170,6 +202,11 @@ def tensor_names(
     counts = [f"{ports.outputs[place]}_count" for place in padded_axes]
     outputs = Results(list(ports.outputs), state, mutated, counts).flat()
     return _distinct(inputs, {"", "self"}), _distinct(outputs, {""})
+
+
+def accessor_names(state: Iterable[str]) -> list[str]:
+    """The names of what the signatures that read and write the variables return and take."""
+    return _distinct(list(state), {"", "self"})
 
 
 def _distinct(names: Sequence[str], taken: set[str]) -> list[str]:

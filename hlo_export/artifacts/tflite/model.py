@@ -13,7 +13,13 @@ import numpy as np
 
 from hlo_export.artifacts.artifact import Artifact
 from hlo_export.artifacts.tflite import checks, device, report
-from hlo_export.artifacts.tflite.description import Description, PaddedAxes, PortGrids, tensor_names
+from hlo_export.artifacts.tflite.description import (
+    Description,
+    PaddedAxes,
+    PortGrids,
+    accessor_names,
+    tensor_names,
+)
 from hlo_export.artifacts.tflite.headroom import Headroom
 from hlo_export.artifacts.tflite.report import Quantization, Report
 from hlo_export.artifacts.tflite.stored import StoredFile
@@ -56,10 +62,12 @@ class TFLiteModel(Artifact):
         self._host_checks = checks.HostChecks(self.description.checks) if self.description.checks else None
         self._lock = threading.Lock()
         self._compiled: list[InPlaceRunner] = []  # one from the first step on, which all signatures share
-        self._state = dict(self.description.initial_state)
+        self._state = self.description.initial_states()
+        stored = {name: self.description.ports_of(name) for name in self.description.signatures}
+        self._ports = {name: signature.ports for name, signature in stored.items()}
         self._names = {
             name: tensor_names(signature, self._padded_axes(name), self._takes_sizes(name))
-            for name, signature in self.description.signatures.items()
+            for name, signature in stored.items()
         }
         self._origins, self._headroom = origins, Headroom(self.stored_signature)
         grids = self.description.grids
@@ -108,11 +116,11 @@ class TFLiteModel(Artifact):
     @property
     def input_names(self) -> list[str]:
         """The names in the file, in the order of the model's tensor inputs."""
-        return self.signature.ports.parameters(self._names[self._selected][0]).inputs
+        return self._ports[self._selected].parameters(self._names[self._selected][0]).inputs
 
     @property
     def output_names(self) -> list[str]:
-        return self.signature.ports.results(self._names[self._selected][1]).outputs
+        return self._ports[self._selected].results(self._names[self._selected][1]).outputs
 
     def __getitem__(self, name: str) -> TFLiteModel:
         if name not in self._names:
@@ -124,8 +132,26 @@ class TFLiteModel(Artifact):
         return selected
 
     def current_state(self) -> Mapping[str, np.ndarray]:
-        state, grids = self._state[self._selected], self._grids.inputs[len(self.signature.inputs) :]
-        return dict(zip(state, map(_as_floats, state.values(), _each(grids)), strict=True))
+        grids = self.description.state_grids(self._selected)
+        with self._lock:
+            state = self._state[self._selected]
+            if self.description.accessors:
+                found = self._runner.run(self.description.accessors[0], {})
+                state = dict(zip(state, map(found.__getitem__, accessor_names(state)), strict=True))
+            return {name: _as_floats(array, grids.get(name)) for name, array in state.items()}
+
+    def _replace_state(self, arrays: Mapping[str, np.ndarray]) -> None:
+        grids = self.description.state_grids(self._selected)
+        levels = {name: _as_levels(name, array, grids.get(name)) for name, array in arrays.items()}
+        with self._lock:
+            if self.description.accessors:
+                self._write_variables(levels)
+            else:
+                self._state[self._selected].update(levels)
+
+    def _write_variables(self, arrays: Mapping[str, np.ndarray]) -> None:
+        feed = dict(zip(accessor_names(arrays), arrays.values(), strict=True))
+        self._runner.run(self.description.accessors[1], feed)
 
     @property
     def _grids(self) -> PortGrids:
@@ -134,12 +160,15 @@ class TFLiteModel(Artifact):
     def reset_state(self) -> None:
         """Put the mutated buffers and random seeds of every signature back to their values at export."""
         with self._lock:
-            self._state.update(self.description.initial_state)
-            self._restart_variables()
+            self._state.update(self.description.initial_states())
+            if self.description.accessors:
+                self._write_variables(self._state[self._selected])
+            else:
+                self._restart_variables()
 
     def fresh(self) -> Self:
         twin = copy.copy(self)
-        twin._state = dict(self.description.initial_state)
+        twin._state = self.description.initial_states()
         twin._restart_variables()
         return twin
 
@@ -169,12 +198,14 @@ class TFLiteModel(Artifact):
         """What the bare runtime takes for a call: the checked inputs and the state, by name."""
         if self.description.narrowed:
             inputs = list(map(_narrowed, self.signature.inputs, inputs))
-        inputs = list(map(_as_levels, self.signature.inputs, inputs, _each(self._grids.inputs)))
+        inputs = list(map(_as_levels, self.signature.ports.inputs, inputs, _each(self._grids.inputs)))
         self.stored_signature.check(inputs)
-        arrays = Parameters(list(map(dtypes.to_numpy, inputs)), dict(self._state[self._selected]), []).flat()
+        state = {name: self._state[self._selected][name] for name in self._ports[self._selected].state}
+        arrays = Parameters(list(map(dtypes.to_numpy, inputs)), state, []).flat()
         return dict(zip(self._names[self._selected][0], arrays, strict=False))
 
     def _execute(self, inputs: Sequence[Any]) -> Results[np.ndarray]:
+        ports = self._ports[self._selected]
         with self._lock:
             feed = self.feed(inputs)
             if self._host_checks:
@@ -185,8 +216,8 @@ class TFLiteModel(Artifact):
                 self._reserve(list(feed.values())[: len(inputs)])
                 found = checks.run(self._runner, self.file, self._selected, feed)
             flat = [found[name] for name in self._names[self._selected][1]]
-            self._state[self._selected] = self.signature.ports.results(flat).state
-        results = self.signature.ports.results(map(_as_floats, flat, _each(self._grids.outputs)))
+            self._state[self._selected].update(ports.results(flat).state)
+        results = ports.results(map(_as_floats, flat, _each(self._grids.outputs)))
         padded = self._padded_axes(self._selected)
         for (place, axes), counts in zip(padded.items(), results.extra, strict=True):
             results.outputs[place] = _cropped(results.outputs[place], dict(zip(axes, counts, strict=True)))
@@ -245,14 +276,14 @@ def _as_floats(x: np.ndarray, grid: Grid | None) -> np.ndarray:
     return grid.dequantize(x) if grid else x
 
 
-def _as_levels(spec: TensorSpec, tensor: Any, grid: Grid | None) -> Any:
+def _as_levels(name: str, tensor: Any, grid: Grid | None) -> Any:
     """A port of levels takes floats, and its own dtype as it is."""
     if grid is None or (dtype := dtypes.name_of(tensor.dtype)) == grid.dtype.name:
         return tensor
     if dtype != "float32":
-        raise ShapeError(f"{spec.name}: has dtype {dtype}, but must be float32, or {grid.dtype} levels")
+        raise ShapeError(f"{name}: has dtype {dtype}, but must be float32, or {grid.dtype} levels")
     if np.isnan(array := dtypes.to_numpy(tensor)).any():
-        raise InputError(f"{spec.name}: has NaN, which the file's {grid.dtype} cannot hold")
+        raise InputError(f"{name}: has NaN, which the file's {grid.dtype} cannot hold")
     return grid.quantize(array)
 
 

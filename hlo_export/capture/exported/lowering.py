@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 
 from hlo_export.capture import naming, unserved
-from hlo_export.capture.assembly import Assembly, Outcome, input_values
+from hlo_export.capture.assembly import Assembly, Outcome, input_values, needed_state, with_free_state_names
 from hlo_export.capture.exported.reading import Trace, adopt, user_inputs
 from hlo_export.capture.internals import inner_tensors
 from hlo_export.capture.stored import StoredTensors
@@ -53,14 +53,17 @@ def capture_program(
             break
         state = [name for name in stored.tensors if name in written or name in state]
     initial = {name: stored.initial(stored.tensors[name]) for name in state}
-    assembly = Assembly([outcome], initial, stored.tensors)
+    assembly = Assembly([outcome], initial)
     requirements = outcome.b.sizes.requirements
     names = naming.argument_names(program)
-    module = assembly.module(assembly.finished(outcome), requirements, program.call_spec.in_spec, names, None)
+    guarded = assembly.finished(outcome)
+    needed = needed_state([(assembly, guarded)])
+    module = assembly.module(guarded, requirements, program.call_spec.in_spec, names, None, needed)
+    (module,) = with_free_state_names([module], stored.tensors)
     stored.shared.keep_watching(module.weights)
     known = {constraint.condition for constraint in constraints}
-    guarded = (each for each in requirements if each.condition not in known)
-    constraints += [Constraint(each.condition, Location.parse(each.origin), _GUARDED) for each in guarded]
+    others = (each for each in requirements if each.condition not in known)
+    constraints += [Constraint(each.condition, Location.parse(each.origin), _GUARDED) for each in others]
     return _settled(module, trace, constraints, trusted), stored.shared
 
 

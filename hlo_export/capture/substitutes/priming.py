@@ -9,15 +9,16 @@ import torch
 
 from hlo_export.capture.eager import scratch_state
 from hlo_export.capture.patches import Patches
+from hlo_export.capture.roots import Root, named_modules
 from lowering.aten.internals import pytree
 
 Settings = Sequence[tuple[torch.nn.Module, str, Any]]  # each pooler, with an attribute and its value
 
 
-def first_settings(model: torch.nn.Module, example: Any) -> Settings:
+def first_settings(model: Root, example: Any) -> Settings:
     """Return what a call on the `example`, as `(args, kwargs)`, leaves in the poolers that have had none."""
     kind = getattr(sys.modules.get("torchvision.ops.poolers"), "MultiScaleRoIAlign", ())
-    poolers = [each for each in model.modules() if isinstance(each, kind) and each.scales is None]
+    poolers = [each for _, each in named_modules(model) if isinstance(each, kind) and each.scales is None]
     if not poolers:
         return []
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, example)

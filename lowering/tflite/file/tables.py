@@ -55,8 +55,9 @@ def build_model(entries: Mapping[str, Entry], metadata: Mapping[str, np.ndarray]
     """Return a `ModelT` with one signature for each entry. The buffers of its constants are `Pending`."""
     entries = {name: entry.as_written() for name, entry in entries.items()}
     mains = [entry.main for entry in entries.values()]
-    inner = [subgraph for main in mains for subgraph in main.walk() if subgraph is not main]
-    tables = _Tables(mains + inner)
+    _share_initializer(mains)
+    inner = dict.fromkeys(subgraph for main in mains for subgraph in main.walk() if subgraph is not main)
+    tables = _Tables([*mains, *inner])
     signatures = [tables.add_entry(name, entry) for name, entry in entries.items()]
     notes = [_make("Metadata", name=name, buffer=tables.buffer(data)) for name, data in metadata.items()]
     return _make(
@@ -69,6 +70,13 @@ def build_model(entries: Mapping[str, Entry], metadata: Mapping[str, np.ndarray]
         metadata=notes,
         signatureDefs=signatures,
     )
+
+
+def _share_initializer(mains: Sequence[Subgraph]) -> None:
+    """LiteRT runs each of these subgraphs once, so a second would undo the calls before it."""
+    calls = [node for main in mains for node in main.nodes if node.code == "CALL_ONCE"]
+    for node in calls:
+        node.subgraphs = calls[0].subgraphs
 
 
 def set_metadata(model: Any, name: str, value: bytes) -> None:
@@ -133,7 +141,8 @@ class _Tables:
             value.name = f"{name}_{label}_output" if entry.is_prefixed else label
         for subgraph in main.walk():
             label = name if subgraph is main else f"{name}/{self.places[subgraph]}"
-            self.subgraphs[self.places[subgraph]] = self._subgraph(label, subgraph, example)
+            if self.subgraphs[self.places[subgraph]] is None:
+                self.subgraphs[self.places[subgraph]] = self._subgraph(label, subgraph, example)
         table = self.subgraphs[self.places[main]]
         inputs = _tensor_maps(entry.input_names, table.inputs)
         outputs = _tensor_maps(entry.output_names, table.outputs)

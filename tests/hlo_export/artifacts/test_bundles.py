@@ -125,7 +125,7 @@ def edit_manifest(folder, change):
 
 
 def test_a_newer_bundle_is_refused(saved):
-    edit_manifest(saved, lambda manifest: manifest.update(version=2))
+    edit_manifest(saved, lambda manifest: manifest.update(version=99))
     with pytest.raises(FormatError, match="upgrade"):
         hlo_export.load(saved)
 

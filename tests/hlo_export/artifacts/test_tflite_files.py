@@ -49,9 +49,9 @@ def test_a_missing_file_or_a_folder_is_an_error(tmp_path):
 
 def test_a_newer_file_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(description, "_VERSION", 3)
+        patch.setattr(description, "_VERSION", 99)
         to_tflite(conv_net()[1]).save(path := tmp_path / "model.tflite")
-    with pytest.raises(FormatError, match="version 3; upgrade hlo-export"):
+    with pytest.raises(FormatError, match="version 99; upgrade hlo-export"):
         TFLiteModel.load(path)
 
 
