@@ -151,7 +151,7 @@ class SizeEnv:
         if self.holds_for_example(condition) is False:
             return False
         problem = Problem.about(names, self.dims, self.constraints)
-        return problem.given(negate(condition)).solve().is_impossible
+        return problem.given(negate(condition)).is_impossible()
 
     def upper_bound(self, size: Size) -> int | None:
         """A value that `size` never exceeds, tight where that can be shown; None if none is known."""

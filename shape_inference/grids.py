@@ -1,5 +1,6 @@
 """Trying conditions at every point of a small range at once, which is a proof."""
 
+import collections
 import functools
 import math
 import operator
@@ -60,13 +61,12 @@ def every_point(
     if len(ranges) > _MOST_AXES or any(high - low >= most for low, high in ranges.values()):
         return None
     joint = [each for each in conditions if len(condition_names(each)) != 1]
-    parts = [part for each in (*joint, *observed) for part in _parts_in_one_dim(each)]
+    parts = _by_dim(frozenset().union(*map(_parts_in_one_dim, (*joint, *observed))))
+    own = _by_dim(each for each in conditions if len(condition_names(each)) == 1)
     dtype = _exact_dtype(ranges, [*conditions, *observed])
     axes = {}
     for name, span in ranges.items():
-        own = tuple(each for each in conditions if condition_names(each) == {name})
-        own_parts = frozenset(part for part in parts if name in _names(part))
-        axes[name] = _distinct_values(name, span, own, own_parts, dtype)
+        axes[name] = _distinct_values(name, span, tuple(own[name]), frozenset(parts[name]), dtype)
     if not all(map(len, axes.values())):  # NumPy refuses even an empty array whose other axes are too long
         axes = {name: values[:0] for name, values in axes.items()}
     shape = [len(values) for values in axes.values()]
@@ -91,6 +91,15 @@ def _outcomes(condition: Condition, axes: dict[str, np.ndarray]) -> np.ndarray:
 
 def _names(observed: Observed) -> frozenset[str]:
     return condition_names(observed) if isinstance(observed, Condition) else names_in(observed)
+
+
+def _by_dim(items: Iterable[Observed]) -> dict[str, list[Observed]]:
+    """Group sizes or conditions that each use a single Dim."""
+    groups = collections.defaultdict(list)
+    for item in items:
+        (name,) = _names(item)
+        groups[name].append(item)
+    return groups
 
 
 def _exact_dtype(ranges: Ranges, observed: Sequence[Observed]) -> type:

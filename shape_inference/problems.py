@@ -31,6 +31,7 @@ from shape_inference.smt import IMPOSSIBLE, UNKNOWN, Answer
 _FEW_POINTS = 1 << 12  # which take no longer to try than one does
 _MANY_POINTS = 1 << 19  # which take about as long as a call of Z3
 _MOST_POINTS = 1 << 22  # which are tried once Z3 has given up
+_FEW_DIMS = 2  # for more, Z3 is mostly quicker than trying points
 _FEW_STEPS = 8  # of an algebraic proof, before Z3 is asked
 _MOST_STEPS = 150  # and once it has given up
 _HUGE = 1 << 40  # a size that gets this large is taken to have no bound, unless intervals give one
@@ -81,6 +82,8 @@ class Problem:
     def small_points(self, observed: Sequence[Observed] = ()) -> Grid | None:
         """The solutions in the corner of the ranges that is nearest to 0. There may be others."""
         width = int(_FEW_POINTS ** (1 / max(len(self.dims), 1)))
+        if width < 2:
+            return None
         ranges = {}
         for name, (low, high) in self.ranges.items():
             start = max(low, min(high - width + 1, -(width // 4)))
@@ -89,6 +92,10 @@ class Problem:
 
     def solve(self) -> Answer:
         return _solve(self)
+
+    def is_impossible(self) -> bool:
+        """Whether it is proved that there is no solution. That is often quicker than `solve`."""
+        return _is_impossible(self)
 
     def upper_bound(self, size: Size) -> int | None:
         """A value that `size` never exceeds, which is its largest unless the solver gives up."""
@@ -144,14 +151,27 @@ def _likely_points(problem: Problem) -> Iterator[Point]:
 
 
 @functools.lru_cache(1 << 14)
-def _solve(problem: Problem) -> Answer:
+def _at_a_glance(problem: Problem) -> Answer | None:
     if any(low > high for low, high in problem.ranges.values()):
         return IMPOSSIBLE
     if (point := next(_likely_points(problem), None)) is not None:
         return Answer(point)
     if _is_plainly_impossible(problem):
         return IMPOSSIBLE
-    if (answer := _by_trying(problem, _FEW_POINTS)) is not None:
+    return _by_trying(problem, _FEW_POINTS)
+
+
+@functools.lru_cache(1 << 14)
+def _is_impossible(problem: Problem) -> bool:
+    is_possible = None
+    if _at_a_glance(problem) is None and len(problem.dims) > _FEW_DIMS:
+        is_possible = smt.quick_verdict(problem.conditions, problem.ranges)
+    return _solve(problem).is_impossible if is_possible is None else not is_possible
+
+
+@functools.lru_cache(1 << 14)
+def _solve(problem: Problem) -> Answer:
+    if (answer := _at_a_glance(problem)) is not None:
         return answer
     if (grid := problem.small_points()) and (point := grid.first_point()) is not None:
         return Answer(point)
@@ -225,11 +245,11 @@ def _by_bisection(problem: Problem, size: Size, reached: int | None, bound: int 
         else:
             guess = min(reached + 4 ** (asked - 2) - 1, (reached + int(bound)) // 2)
         asked += 1
-        answer = problem.given(lt(guess, size)).solve()
-        if answer.is_impossible:
+        beyond = problem.given(lt(guess, size))
+        if beyond.is_impossible():
             bound = guess
-        elif answer.point is not None:
-            reached = evaluate(size, answer.point)
+        elif (point := beyond.solve().point) is not None:
+            reached = evaluate(size, point)
         else:
             break
     return bound

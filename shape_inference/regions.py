@@ -70,7 +70,7 @@ class Region:
     def is_possible(self, *conditions: Condition) -> bool:
         """Whether `conditions` may hold together in the region. False is a proof that they never do."""
         problems = self._problems(conditions or self._facts(), conditions)
-        return not any(problem.solve().is_impossible for problem in problems)
+        return not any(problem.is_impossible() for problem in problems)
 
     def point(self, *conditions: Condition) -> Point | None:
         """A point of the region at which `conditions` hold too. None does not prove that there is none.

@@ -1,13 +1,15 @@
 """Asking Z3 whether conditions on sizes can hold together.
 
-The same question always gets the same answer. Each has a context of its own, and is limited by Z3's count
+The same question always gets the same point. Each has a context of its own, and is limited by Z3's count
 of steps and not by time. Z3's default strategies are avoided, since they switch methods by the clock.
 """
 
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 
@@ -16,6 +18,8 @@ from shape_inference.expressions import FloorDiv, Max, Min, Size, fold
 from shape_inference.intervals import INTERVALS, Interval, Ranges
 
 MOST_STEPS = 300_000  # Z3's `rlimit`
+_FEW_STEPS = 10_000  # so far below that, that what they settle is settled in any context
+_shared = threading.local()
 
 _RELATIONS = {"==": "=", "!=": "distinct", "<=": "<="}
 
@@ -35,14 +39,8 @@ IMPOSSIBLE = Answer(is_impossible=True)
 def solve(conditions: Sequence[Condition], ranges: Ranges) -> Answer:
     import z3  # here, so that running an artifact does not load it
 
-    script = _Script(ranges)
-    for condition in conditions:
-        script.lines.append(f"(assert {script.condition(condition)})")
-    context = z3.Context()
-    solver = z3.SimpleSolver(ctx=context)
-    # Z3's own handler of Ctrl-C would turn it into the answer "unknown".
-    solver.set(rlimit=MOST_STEPS, ctrl_c=False)
-    solver.from_string("\n".join(script.lines))
+    script, context = _Script(conditions, ranges), z3.Context()
+    solver = _solver(script, context, MOST_STEPS)
     outcome = solver.check()
     if outcome != z3.sat:
         return IMPOSSIBLE if outcome == z3.unsat else UNKNOWN
@@ -51,6 +49,30 @@ def solve(conditions: Sequence[Condition], ranges: Ranges) -> Answer:
     for name, term in script.dims.items():
         point[name] = model.eval(z3.Int(term.text, context), model_completion=True).as_long()
     return Answer(point)
+
+
+def quick_verdict(conditions: Sequence[Condition], ranges: Ranges) -> bool | None:
+    """Whether the conditions can hold, or None if a few steps do not tell.
+
+    A new context takes ten times as long as an easy question, so these share one. They give no point,
+    since which one Z3 finds there depends on the earlier questions.
+    """
+    import z3
+
+    if not hasattr(_shared, "context"):
+        _shared.context = z3.Context()
+    outcome = _solver(_Script(conditions, ranges), _shared.context, _FEW_STEPS).check()
+    return None if outcome == z3.unknown else bool(outcome == z3.sat)
+
+
+def _solver(script: "_Script", context: Any, steps: int) -> Any:
+    import z3
+
+    solver = z3.SimpleSolver(ctx=context)
+    # Z3's own handler of Ctrl-C would turn it into the answer "unknown".
+    solver.set(rlimit=steps, ctrl_c=False)
+    solver.from_string("\n".join(script.lines))
+    return solver
 
 
 @dataclass(frozen=True)
@@ -66,11 +88,13 @@ def _number(value: int) -> str:
 class _Script:
     """The question in SMT-LIB. Each distinct part of a size is defined once."""
 
-    def __init__(self, ranges: Ranges) -> None:
+    def __init__(self, conditions: Sequence[Condition], ranges: Ranges) -> None:
         self.lines: list[str] = []
         self.dims = {name: self._variable(span) for name, span in ranges.items()}
         self._algebra = {kind: functools.partial(self._operation, kind) for kind in INTERVALS}
         self._made: dict[tuple[type, str, str], _Term] = {}
+        for condition in conditions:
+            self.lines.append(f"(assert {self.condition(condition)})")
 
     def condition(self, condition: Condition) -> str:
         if isinstance(condition, Comparison):

@@ -6,7 +6,7 @@ from shape_inference import problems, smt
 @pytest.fixture
 def fresh_answers():
     """Answers are kept for the process, so those of a patched solver must not outlive the test."""
-    caches = problems._solve, problems._upper_bound
+    caches = problems._at_a_glance, problems._is_impossible, problems._solve, problems._upper_bound
     for cache in caches:
         cache.cache_clear()
     yield
@@ -24,3 +24,4 @@ def either_method(request, monkeypatch, fresh_answers):
 @pytest.fixture
 def solver_gives_up(monkeypatch, fresh_answers):
     monkeypatch.setattr(smt, "solve", lambda *_: smt.UNKNOWN)
+    monkeypatch.setattr(smt, "quick_verdict", lambda *_: None)

@@ -19,6 +19,7 @@ def test_z3_agrees_with_brute_force(seed):
         solutions = [point for point in all_points(ranges) if all(test(point) for test in tests)]
         answer = smt.solve(conditions, ranges)
         assert answer.point in solutions if solutions else answer.is_impossible
+        assert smt.quick_verdict(conditions, ranges) in (bool(solutions), None)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -157,6 +157,8 @@ class Comparison:
         return Difference(self._spelt(eager), self._spelt(traced), location)
 
     def _counts(self, call: Call) -> bool:
+        if all(map(self._verdicts.get, map(id, call.stack))):  # the usual case, without a loop in Python
+            return True
         for code in call.stack:
             if id(code) not in self._verdicts:
                 is_control_flow = CONTROL_FLOW_FOLDER in code.co_filename  # whose bodies run once in a trace
@@ -167,17 +169,15 @@ class Comparison:
 
     def _follow(self, log: Sequence[Any], positions: set[int]) -> set[int]:
         """Return where in the run a reading of `log` can end, if it starts at one of `positions`."""
-        furthest = self._furthest
+        entries = itertools.takewhile(lambda entry: entry is not STOP, log)
+        if not all(self._may_hold(entry) for entry in entries if isinstance(entry, Condition)):
+            return set()
         for entry in log:
             if entry is STOP:
                 return {_MATCHED} if positions else set()
             if isinstance(entry, Choice):
                 positions = set().union(*(self._follow(each, positions) for each in entry.logs))
-            elif not isinstance(entry, Call):
-                if not self._may_hold(entry):
-                    self._furthest = furthest
-                    return set()
-            elif self._counts(entry):
+            elif isinstance(entry, Call) and self._counts(entry):
                 positions = {after for each in positions if (after := self._step(entry, each)) is not None}
         return positions
 
