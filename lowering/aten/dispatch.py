@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,13 @@ from shape_inference import all_of, eq
 
 Arguments = Mapping[str, Any]  # by schema name, with a `Ref` for each tensor
 ITEMS = (aten.item.default, aten._local_scalar_dense.default)
+_OF_TORCH_AO = re.compile(
+    r"_?quantized::|aten::(quantize_per_|quantized_|dequantize|_make_per_\w+_quantized)"
+)
+_QUANTIZE_OTHERWISE = (
+    'export the float model that it was made from, and call to_tflite with quantize="dynamic_int8", '
+    'or with quantize="int8" and samples; or quantise that model with torchao, as docs/quantization.md shows'
+)
 _MOST_REENTRIES = 3
 
 
@@ -168,6 +176,8 @@ class Dispatcher:
         return {**given, **{name: Ref(b.broadcast(x, shape)) for name, x in tensors.items()}}
 
     def _no_rule(self, op: OpOverload) -> Unsupported:
+        if _OF_TORCH_AO.match(op.name()):
+            return Unsupported("it is one of torch.ao's quantised kernels", _QUANTIZE_OTHERWISE)
         reason = "it has no rule" if op == self._open[0] else f"it needs {op}, which has no rule"
         fix = f"write it with other ops, or pass rules={{torch.ops.{op}: a function that computes it}}"
         return Unsupported(f"{reason} for these arguments" if op in RULES else reason, fix)
