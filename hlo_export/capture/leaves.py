@@ -66,7 +66,8 @@ def _is_the_models_own(error: Exception) -> bool:
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next
-    if isinstance(error, InvalidArguments) or trace is None:
+    cause = error.__context__  # in place of which the model was given eager's own error
+    if isinstance(error, InvalidArguments) or type(cause) is InvalidArguments or trace is None:
         return True
     code = trace.tb_frame.f_code
     return code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"] and not is_our_file(code.co_filename)
