@@ -91,11 +91,19 @@ def warn_of_fixed_axis(where: str, size: int, cause: Requirement) -> None:
     warnings.warn("\n  ".join([message, *_excerpt(cause)]), SizeLimitWarning, stacklevel=5)
 
 
+def _reads_training(module: torch.nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        graph = getattr(getattr(module, "forward", None), "graph", None)
+        reads = [] if graph is None else graph.findAllNodes("prim::GetAttr")
+        return any(node.s("name") == "training" for node in reads)
+    return "training" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+
+
 def warn_of_training_mode(model: Root) -> None:
     for name, module in named_modules(model):
-        code = getattr(type(module).forward, "__code__", None)
-        if module.training and "training" in getattr(code, "co_names", ()):
-            what = f"{name} ({type(module).__name__})" if name else type(module).__name__
+        if getattr(module, "training", False) and _reads_training(module):  # a frozen module has no mode
+            kind = getattr(module, "original_name", type(module).__name__)
+            what = f"{name} ({kind})" if name else kind
             message = f"{what} is in training mode, and is exported so; call model.eval() first"
             warnings.warn(message, stacklevel=4)
             return

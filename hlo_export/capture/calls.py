@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hlo_export.capture import backward, gradients
+from hlo_export.capture import backward, gradients, trees
 from hlo_export.capture.assembly import Change, Outcome, input_values
 from hlo_export.capture.declarations import Declaration
 from hlo_export.capture.dependence import depends_on_values
@@ -68,9 +68,8 @@ class Caller:
         result = call_forward(self.model, tracer, *self.declared.call(leaves))
         b.end_probe()
         loans.take_writes(tracer)
-        tracer.log("return", pytree.tree_leaves(result), ())
-        result = pytree.tree_map_only(torch.Size, tuple, result) if _has_sizes(result) else result
-        outputs, structure = pytree.tree_flatten(result)
+        tracer.log("return", trees.leaves(result), ())
+        outputs, structure = trees.flatten(_with_plain_sizes(result))
         try:
             tracer.memory.used_faults.update(*(x.content.faults for x in outputs if isinstance(x, Traced)))
             values = [_result(tracer, x) for x in outputs]
@@ -154,8 +153,11 @@ def _argument(tracer: Tracer, value: Any, example: Any) -> Any:
     return x.requires_grad_(example.requires_grad and tracer.session.autograd.is_used)
 
 
-def _has_sizes(result: Any) -> bool:
-    return any(isinstance(x, torch.Size) for x in pytree.tree_leaves(result))
+def _with_plain_sizes(result: Any) -> Any:
+    leaves, structure = trees.flatten(result)
+    if not any(isinstance(x, torch.Size) for x in leaves):
+        return result
+    return pytree.tree_unflatten([tuple(x) if isinstance(x, torch.Size) else x for x in leaves], structure)
 
 
 def _result(tracer: Tracer, leaf: Any) -> Any:
@@ -169,5 +171,5 @@ def _result(tracer: Tracer, leaf: Any) -> Any:
         return tracer.lowered(leaf)
     raise CaptureError(
         f"the model returns a {type(leaf).__name__}, which is no tensor, number or known container\n"
-        "  fix: return its tensors, or register its class, as with torch.export.register_dataclass"
+        "  fix: return its tensors, make it a dataclass, or register its class with pytree"
     )

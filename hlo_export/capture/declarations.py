@@ -8,18 +8,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import Dim
 
-from hlo_export.capture.examples import made_up_inputs
+from hlo_export.capture import trees
+from hlo_export.capture.examples import made_up_inputs, tensor_of
 from hlo_export.capture.internals import DimHint, map_over_shapes
+from hlo_export.capture.specs import entries_by_id
+from hlo_export.capture.torchscript.arguments import signature_of
 from hlo_export.errors import CaptureError
 from hlo_export.interface.dims import size_of
+from hlo_export.interface.fields import fields_of
 from lowering.aten.internals import pytree
 from shape_inference import DimRange, Shape, Size, SizeEnv, evaluate, symbol
 from shape_inference.conditions import holds
 from shape_inference.solving import linear_form
 
+_COMPILED = "_orig_mod"  # the one child of what `torch.compile` makes of a module
 _LEAVES = (torch.Tensor, int, float, str, type(None), enum.Enum, torch.dtype, torch.device)
 
 
@@ -44,7 +50,7 @@ class Declaration:
     def like_dynamic_shapes(self, entries: Sequence[Any]) -> dict[str, Any]:
         """One entry for each leaf, nested as `dynamic_shapes` is."""
         markers = [_Int(position) for position in range(len(entries))]
-        args, kwargs = self.call(_marked(self.leaves, markers))
+        args, kwargs = trees.with_dicts(self.call(_marked(self.leaves, markers)))
         found = dict(zip(map(id, pytree.tree_leaves((args, kwargs))), entries, strict=True))
         named = dict(self.forward.bind(*args, **kwargs).arguments)
         return map_over_shapes(lambda path, leaf: found.get(id(leaf)), named)
@@ -64,85 +70,64 @@ def _entry(model: Callable[..., Any]) -> Callable[..., Any]:
     """Return the function whose parameters name the inputs."""
     if not isinstance(model, torch.nn.Module):
         return model
+    if list(children := dict(model.named_children())) == [_COMPILED]:
+        return _entry(children[_COMPILED])
+    if isinstance(model, torch.jit.ScriptModule):
+        if not hasattr(model, "forward"):
+            raise CaptureError("the scripted module has no forward\n  fix: pass one of its methods")
+        return model.forward
     has_forward = type(model).forward is not torch.nn.Module.forward or "forward" in vars(model)
     return model.forward if has_forward else model.__call__
 
 
 def _signature(entry: Callable[..., Any]) -> inspect.Signature:
     try:
-        return inspect.signature(entry)
+        return signature_of(entry)
     except ValueError:  # a builtin, such as torch.add
         return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _taking(parameters: inspect.Signature) -> Callable[..., None]:
+    """PyTorch reads the parameters from a function, and cannot from a script."""
+
+    def function() -> None: ...
+
+    function.__signature__ = parameters  # type: ignore[attr-defined]
+    return function
 
 
 def declare(
     model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> Declaration:
-    if isinstance(model, torch.jit.ScriptModule):
-        raise CaptureError("a scripted module cannot be traced\n  fix: pass the module that it was made from")
-    entry = _entry(model)
-    forward = _signature(entry)
+    forward = _signature(_entry(model))
     if args is None and not kwargs:
         args, kwargs = made_up_inputs(dynamic_shapes)
-    args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+    is_single = isinstance(args, torch.Tensor | np.ndarray) or bool(fields_of(args))
+    args = (args,) if is_single else tuple(args or ())
     try:
         forward.bind(*args, **(kwargs or {}))
     except TypeError as error:
         name = "forward" if isinstance(model, torch.nn.Module) else getattr(model, "__name__", "the function")
         raise CaptureError(f"the example inputs do not fit {name}{forward}: {error}") from None
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(entry, args, kwargs)
-    leaves, structure = pytree.tree_flatten((args, dict(kwargs or {})))
-    leaves = [_own_object(leaf) for leaf in leaves]
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(_taking(forward), *trees.with_dicts((args, kwargs)))
+    trees.require_no_other_tensors((args, dict(kwargs or {})))
+    leaves, structure = trees.flatten((args, dict(kwargs or {})))
+    leaves = [_own_object(tensor_of(leaf)) for leaf in leaves]
     declaration = Declaration(forward, structure, [int(x) if type(x) is _Int else x for x in leaves])
     if unknown := [leaf for leaf in leaves if not isinstance(leaf, _LEAVES)]:
         raise CaptureError(
             f"the example inputs hold a {type(unknown[0]).__name__}, "
             "which is no tensor, number or known container\n"
-            "  fix: pass its tensors, or register its class, as with torch.export.register_dataclass"
+            "  fix: pass its tensors, make it a dataclass, or register its class with pytree"
         )
     if any(isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_nested) for x in leaves):
         raise CaptureError("the example inputs hold a sparse or nested tensor\n  fix: pass a dense one")
-    specs = _specs_by_id(forward, *declaration.call(leaves), dynamic_shapes)
+    specs = entries_by_id(forward, *declaration.call(leaves), dynamic_shapes)
     for leaf in leaves:
         where, spec = specs.get(id(leaf), ("", None))
         declaration.shapes.append(_shape(declaration, leaf, where, spec))
     return declaration
-
-
-def _specs_by_id(
-    forward: inspect.Signature, args: Any, kwargs: Any, given: Any
-) -> dict[int, tuple[str, Any]]:
-    named = dict(forward.bind(*args, **kwargs).arguments)
-    if not given:
-        return {}
-    rest = next((p.name for p in forward.parameters.values() if p.kind == p.VAR_KEYWORD), None)
-    if isinstance(given, Mapping):
-        if rest in named and rest not in given:
-            named.update(named.pop(rest))
-        if unknown := given.keys() - named.keys():
-            raise CaptureError(
-                f"dynamic_shapes names {min(unknown)!r}, but the inputs are {', '.join(named)}"
-            )
-    elif not isinstance(given, tuple | list) or len(given) != len(named):
-        raise CaptureError(
-            f"dynamic_shapes must be a dict, or have one entry for each of: {', '.join(named)}"
-        )
-    given = given if isinstance(given, Mapping) else dict(zip(named, given, strict=True))
-    found = {}
-
-    def note(name: str) -> Callable[..., None]:
-        return lambda path, leaf, spec: found.update({id(leaf): (name + pytree.keystr(path), spec)})
-
-    for name, spec in given.items():
-        try:
-            if spec is not None:
-                map_over_shapes(note(name), named[name], spec, tree_name=name)
-        except Exception as error:
-            raise CaptureError(
-                f"dynamic_shapes does not nest as {name} does: {error}".split("\n")[0]
-            ) from error
-    return found
 
 
 def _shape(declaration: Declaration, leaf: Any, where: str, spec: Any) -> Shape | None:

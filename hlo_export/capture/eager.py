@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from hlo_export.capture import backward
+from hlo_export.capture import backward, trees
 from hlo_export.capture.internals import set_version, version_of, without_torch_function
 from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.watcher import Watcher
 from lowering.aten import schemas
-from lowering.aten.internals import OpOverload, TorchDispatchMode, pytree, storage_id
+from lowering.aten.internals import OpOverload, TorchDispatchMode, storage_id
 from lowering.aten.refs import leaves_of
 
 # A trace sets flags of the whole process, and it and an eager run both change the model for a while.
@@ -115,7 +115,8 @@ def scratch_state(model: Any, on_function: Callable[[FrameType], None] | None = 
 
     with (
         MODEL_LOCK,
-        contextlib.closing(Snapshot(model)) as snapshot,
+        torch.compiler.set_stance("force_eager"),
+        contextlib.closing(Snapshot(model, as_is=True)) as snapshot,
         undone(snapshot),
         Watcher(on_first_call, finds_functions=False).watching(),
     ):
@@ -146,7 +147,7 @@ class AsExported:
     def _run(self, model: Callable[..., Any], arguments: Any, run_backward: Any) -> Any:
         assert self._use is not None
         if self._use.is_used and self._example is not None:
-            for x, like in zip(*map(pytree.tree_leaves, (arguments, self._example)), strict=False):
+            for x, like in zip(*map(trees.leaves, (arguments, self._example)), strict=False):
                 if (
                     torch.is_tensor(like)
                     and like.requires_grad
@@ -167,7 +168,7 @@ class AsExported:
 
         with scratch_state(model, lambda frame: functions.append(frame.f_code)):
             try:
-                self._run(model, pytree.tree_map_only(torch.Tensor, torch.clone, arguments), run_backward)
+                self._run(model, trees.cloned(arguments), run_backward)
             except Exception:
                 return backward.Trial(True, bool(passes), functions)
         return backward.Trial(False, bool(passes), functions)

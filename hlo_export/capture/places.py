@@ -22,6 +22,7 @@ import torch
 
 from hlo_export.capture import gradients
 from hlo_export.capture.internals import MODULE_TABLES, TRACING_PACKAGES, inner_tensors
+from hlo_export.capture.torchscript.internals import attributes_in, core_of, is_closed
 from hlo_export.capture.tracing import randomness
 from hlo_export.capture.tracing.frames import is_installed, is_model_file, is_the_users
 from hlo_export.capture.tracing.text import TOKEN
@@ -56,6 +57,7 @@ class Globals:
     scope: dict[str, Any]
     names: Collection[str]
     is_library: bool  # whose other globals are its own business, such as a flag that it is set up
+    packages: tuple[types.ModuleType, ...] = ()  # that lead to it, and that it may import in turn
 
     def entries(self) -> dict[str, Any]:
         found = {name: self.scope[name] for name in self.names if name in self.scope}
@@ -68,7 +70,10 @@ class Globals:
         for name, value in found.items():
             if isinstance(value, types.ModuleType):
                 is_own = is_the_users(vars(value).get("__file__") or "<frozen >")
-                found[name] = Globals(vars(value), self.names, is_library=False) if is_own else None
+                is_new = is_own and value not in self.packages
+                found[name] = (
+                    Globals(vars(value), self.names, False, (*self.packages, value)) if is_new else None
+                )
         return found
 
 
@@ -146,7 +151,7 @@ def entries(holder: Any) -> Mapping[Any, Any]:
             return holder
         return {TensorKey(id(key), key) if is_a(key, torch.Tensor) else key: x for key, x in holder.items()}
     if is_a(holder, torch.nn.Module):
-        return attributes_of(holder)
+        return attributes_in(core_of(holder)) if is_closed(holder) else attributes_of(holder)
     if is_a(holder, (tuple, *SEQUENCES)):
         return dict(enumerate(holder))
     if is_a(holder, set):
@@ -215,6 +220,8 @@ def assign(holder: Any, key: Any, value: Any) -> None:
         gradients.assign(holder, key, value)
     elif isinstance(holder, types.CellType):
         holder.cell_contents = value
+    elif is_closed(holder):
+        core_of(holder).setattr(key, value)
     elif isinstance(holder, type):
         type.__delattr__(holder, key) if value is ABSENT else type.__setattr__(holder, key, value)
     elif key in (slots := _slots(type(holder))):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from hlo_export.capture import backward
+from hlo_export.capture import backward, trees
 from hlo_export.capture.declarations import Declaration
 from hlo_export.capture.dry_run import DryRun, NeedsValues
 from hlo_export.capture.eager import before_raw_write, undone
@@ -25,7 +25,6 @@ from hlo_export.capture.tracing.call_log import Call, Point, Recorder, unlogged
 from hlo_export.capture.tracing.guards import Exploration, Guard
 from hlo_export.capture.tracing.unknown import NotKnown
 from hlo_export.capture.tracing.watcher import paused
-from lowering.aten.internals import pytree
 from shape_inference import Condition, SizeEnv, evaluate
 from shape_inference.conditions import holds
 from shape_inference.regions import Region
@@ -202,7 +201,7 @@ class Runs:
                     result = self.call(leaves, log)
             except Exception as error:
                 return Run(log.calls, error, {}, differentiates=log.differentiates)
-            log.note("return", recorder.all_described(pytree.tree_leaves(result)), ())
+            log.note("return", recorder.all_described(trees.leaves(result)), ())
             return Run(log.calls, None, snapshot.changes(), not log.has_failed, recorder, log.differentiates)
 
     def is_affordable(self, point: Point) -> bool:

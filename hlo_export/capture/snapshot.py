@@ -38,6 +38,7 @@ from hlo_export.capture.places import (
     name_of,
     refill,
 )
+from hlo_export.capture.torchscript.modules import SCRIPTED, scripts_taken
 from hlo_export.capture.tracing import randomness
 from hlo_export.capture.tracing.instrumentation import is_instrumented
 from hlo_export.capture.tracing.unknown import UnknownIterator
@@ -61,8 +62,13 @@ class _Root:
 class Snapshot:
     """Which object is where. It does not cover the tensors' values."""
 
-    def __init__(self, model: Any, within: "Snapshot | None" = None, with_libraries: bool = True) -> None:
-        """It also covers the globals of the one that it is `within`. An outermost one must be closed."""
+    def __init__(
+        self, model: Any, within: "Snapshot | None" = None, with_libraries: bool = True, as_is: bool = False
+    ) -> None:
+        """It also covers the globals of the one that it is `within`. An outermost one must be closed.
+
+        Until then the model's TorchScript runs as Python, unless it is to run `as_is`.
+        """
         self._is_outermost = within is None
         self._hidden: list[tuple[Route, Any]] = []  # the iterators, which a call must not advance
         self._model = model
@@ -79,7 +85,17 @@ class Snapshot:
         self.iterators: list[Any] = []
         self._states = [(each, randomness.state_of(each)) for each in randomness.default_generators()]
         self._next_hook = RemovableHandle.next_id  # so that each trace gives a new hook the same key
-        self._walk((), model)
+        self._scripts = None
+        try:
+            if within is None:
+                self._scripts = self._preparations.enter_context(scripts_taken(self._add_scope, as_is))
+            known = list(self._scripts.found) if self._scripts else []
+            self._walk((), model)
+            for scope in known:
+                self._add_scope(scope)
+        except BaseException:
+            self._preparations.close()
+            raise
         if within is None and is_a(model, types.FunctionType):  # its model may be a global
             self._add_root(_Root(globals_of(model.__code__, model.__globals__)))
         for root in within._roots if within else ():
@@ -123,6 +139,9 @@ class Snapshot:
         if named.entries() or not named.is_library:
             self._add_root(_Root(named))
 
+    def _add_scope(self, scope: dict[str, Any]) -> None:
+        self._add_root(_Root(Globals(scope, scope, is_library=False)))
+
     def _add_root(self, root: _Root) -> None:
         self._roots.append(root)
         self._walk((root,), root.value)
@@ -132,6 +151,8 @@ class Snapshot:
         pending: list[tuple[Route, Any]] = [(start, first)]
         while pending or later:
             route, value = pending.pop() if pending else later.popleft()
+            if self._scripts is not None and is_a(value, SCRIPTED):
+                value = self._scripts.opened(value)
             if is_a(value, torch.Tensor):
                 self._add_tensor(route, value)
             elif id(value) in self._routes:

@@ -132,6 +132,7 @@ def _conversion(declaration: Any) -> Any:
     help="One input. METHOD.NAME is that of one method only.",
 )
 @click.option("--dim", "dims", multiple=True, metavar="NAME=MIN:MAX", help="A Dim's range.  [default: 1:]")
+@click.option("--arg", "constants", multiple=True, metavar="NAME=VALUE", help="An input that is no tensor.")
 @click.option("--trust-small-sizes", is_flag=True, help="Let a .pt2 file serve axes of size 0 and 1.")
 @click.option("--dynamism", default="polymorphic", show_default=True,
               type=click.Choice(["polymorphic", "bounded", "padded"], case_sensitive=False))  # fmt: skip
@@ -153,13 +154,14 @@ def _conversion(declaration: Any) -> Any:
 def export() -> None:
     """Export a model to StableHLO or TFLite.
 
-    SOURCE is a .pt2 file, module:callable, torchvision:NAME, timm:NAME, or a Hugging Face model id or folder.
-    The first may unpickle and the second runs its code, so use only those that you trust. Without --shape,
+    SOURCE is a .pt2 file, a TorchScript file, module:callable, torchvision:NAME, timm:NAME, or a Hugging Face
+    model id or folder. The first three can run code, so use only those that you trust. Without --shape,
     the command suggests some. The options of convert apply to a .tflite file.
 
     \b
     Examples:
       hlo-export export model.pt2 -o model
+      hlo-export export silero_vad.jit -o vad.tflite --shape x=1,512 --arg sr=16000
       hlo-export export HuggingFaceTB/SmolLM2-135M-Instruct -o smol.litertlm --quantize dynamic_int8
       hlo-export export openai/whisper-tiny -o whisper.tflite --task generation
       hlo-export export timm:resnet18 -o net.tflite --quantize dynamic_int8 --channels-last

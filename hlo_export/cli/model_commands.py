@@ -19,7 +19,7 @@ from hlo_export.cli.console import progress
 from hlo_export.cli.file_commands import convert_to_file, converted
 from hlo_export.cli.methods import exported_methods, owner_of
 from hlo_export.cli.outputs import checked_format
-from hlo_export.cli.shapes import parse_inputs
+from hlo_export.cli.shapes import parse_constants, parse_inputs
 from hlo_export.cli.sources import LoadedModel, load_source
 from hlo_export.cli.suggestion import suggested_flags
 from hlo_export.conversion import quantization, targets
@@ -37,6 +37,7 @@ def export(
     methods: Sequence[str],
     shapes: Sequence[str],
     dims: Sequence[str],
+    constants: Sequence[str],
     dynamism: str,
     model_class: str | None,
     weights: str | None,
@@ -47,7 +48,7 @@ def export(
     prepared_text: bool,
     **conversion: Any,
 ) -> None:
-    inputs = parse_inputs(shapes, dims)
+    inputs, values = parse_inputs(shapes, dims), parse_constants(constants)
     folder = folders.GENERATION_FOLDER if task == "generation" else BUNDLE
     kind = checked_format(output, folder, TFLITE, LITERTLM, SAVED_MODEL, BYTECODE, TEXT)
     if kind not in (TFLITE, LITERTLM) and (flag := flags.first_given(conversion)):
@@ -59,7 +60,7 @@ def export(
     quantization.mode_of(conversion["quantize"], target, has_samples=bool(conversion["samples"]))
     flags.parse_buckets(conversion["buckets"])
     task = task or ("generation" if kind is LITERTLM else None)
-    _require_fit(task, kind, bool(shapes or dims), max_length)
+    _require_fit(task, kind, bool(shapes or dims or constants), max_length)
     if methods and task:
         raise ExportError("a task has its own methods; leave out --method")
     if len(set(methods)) > 1 and kind in (TEXT, BYTECODE):
@@ -68,6 +69,7 @@ def export(
         raise ExportError("--prepared-text is for --task embedding")
     with progress("Loading the model"):
         loaded = load_source(source, model_class, weights)
+    loaded.constants = values
     checkpoint = os.path.expanduser(source if os.path.exists(source) else source.strip())
     if task == "generation":
         _export_for_generation(checkpoint, loaded, output, kind, max_length, verify, conversion)
@@ -114,6 +116,8 @@ def _require_fit(task: str | None, kind: Format, has_shapes: bool, max_length: i
 
 
 def _exported(loaded: LoadedModel, inputs: Any, **options: Any) -> Any:
+    if loaded.needs_shapes and not hasattr(loaded.model, "forward"):
+        raise ExportError("the model has no forward; name one of its methods with --method")
     if not inputs and loaded.needs_shapes:
         with progress("Trying some shapes"):
             command = shlex.join([*_typed_command(), *suggested_flags(loaded)])

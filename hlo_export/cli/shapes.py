@@ -1,5 +1,6 @@
 """Reading the shapes and ranges that users type."""
 
+import ast
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,6 +72,18 @@ def parse_inputs(shapes: Sequence[str], ranges: Sequence[str]) -> dict[str, Type
         used = ", ".join(name for name in dims if name not in unused) or "none"
         raise FormatError(f"no --shape uses the Dim {min(unused)}; the Dims are {used}")
     return inputs
+
+
+def parse_constants(texts: Sequence[str]) -> dict[str, Any]:
+    """A value is a literal of Python's, or else text."""
+
+    def value(text: str) -> Any:
+        try:
+            return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        except (ValueError, TypeError, SyntaxError):
+            return text
+
+    return {name: value(text.strip()) for name, text in by_name("--arg", texts, "NAME=VALUE").items()}
 
 
 def _derived(dim: Any, scale: int, offset: int) -> Any:

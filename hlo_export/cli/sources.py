@@ -1,6 +1,7 @@
 """Loading the model that a command line names."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -8,8 +9,9 @@ import operator
 import os
 import re
 import sys
+import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,12 +20,14 @@ import torch
 from torch.export import ExportedProgram
 
 from hlo_export.capture.examples import ExampleSizes
+from hlo_export.capture.torchscript.arguments import signature_of
 from hlo_export.cli import libraries
 from hlo_export.cli.shapes import TypedInput
 from hlo_export.errors import ExportError, FormatError
 
 _CALLABLE = re.compile(r"(.+):\s*([^\W\d][\w.]*)")
 _HOLDS_INTEGERS = re.compile(r"(^|_)(ids|attention_mask|tokens|labels|positions?)$")
+_FILE_SUFFIXES = (".pt", ".pth", ".jit", ".torchscript")
 _MOST_NAMED = 6
 # What stock checkpoints carry and their own class never reads: heads of pretraining, and former buffers.
 _USUAL_SURPLUS = re.compile(
@@ -38,6 +42,7 @@ class LoadedModel:
     args: tuple[Any, ...] | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     untrained: set[str] = field(default_factory=set)  # the weights that its checkpoint lacks
+    constants: dict[str, Any] = field(default_factory=dict)  # the arguments from --arg
 
     def require_trained(self, used: Collection[str]) -> None:
         """Many checkpoints lack a weight that only training reads, so only those in use count."""
@@ -54,11 +59,13 @@ class LoadedModel:
     def with_shapes(self, inputs: Mapping[str, TypedInput]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         """The example's args and kwargs, and `dynamic_shapes`."""
         if isinstance(self.model, ExportedProgram):
-            if inputs:
-                raise ExportError("an exported program has its shapes already; leave out --shape and --dim")
+            if inputs or self.constants:
+                raise ExportError(
+                    "an exported program has its shapes already; leave out --shape, --dim and --arg"
+                )
             return (), {}, None
-        forward = inspect.signature(self.model.forward)
-        if not inputs:
+        forward = signature_of(self.model.forward)
+        if not inputs and not self.constants:
             return self.args or (), self.kwargs, None
         kinds = {parameter.kind for parameter in forward.parameters.values()}
         given = forward.bind_partial(*(self.args or ()), **self.kwargs).arguments
@@ -69,13 +76,15 @@ class LoadedModel:
             tensors[name] = torch.full(sizes.shape(typed.axes), int(name.endswith("mask")), dtype=dtype)
         shapes = {name: typed.axes for name, typed in inputs.items()}
         if inspect.Parameter.VAR_POSITIONAL in kinds and not inputs.keys() & forward.parameters.keys():
-            return tuple(tensors.values()), {}, (tuple(shapes.values()),)
-        unknown = inputs.keys() - forward.parameters.keys()
-        if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
-            raise ExportError(
-                f"--shape names {min(unknown)!r}, but forward takes {', '.join(forward.parameters)}"
-            )
-        named = {**given, **tensors}
+            return tuple(tensors.values()), self.constants, (tuple(shapes.values()),)
+        for flag, names in (("--shape", inputs.keys()), ("--arg", self.constants.keys())):
+            if (unknown := names - forward.parameters.keys()) and inspect.Parameter.VAR_KEYWORD not in kinds:
+                raise ExportError(
+                    f"{flag} names {min(unknown)!r}, but forward takes {', '.join(forward.parameters)}"
+                )
+        if both := inputs.keys() & self.constants.keys():
+            raise ExportError(f"both --shape and --arg name {min(both)!r}")
+        named = {**given, **tensors, **self.constants}
         order = [name for name in forward.parameters if name in named] + list(named)
         return (), {name: named[name] for name in order}, shapes
 
@@ -93,9 +102,14 @@ def load_source(text: str, model_class: str | None, weights: str | None) -> Load
         return LoadedModel(_exported_program(path))
     if not path.exists() and (match := _CALLABLE.fullmatch(text)):
         return _from_code(match[1].strip(), match[2])
+    if _holds_torchscript(path):
+        return LoadedModel(_scripted_module(path))
+    if path.suffix.lower() in _FILE_SUFFIXES and not path.exists():
+        raise FormatError(f"{path} does not exist")
     if path.is_file() or text.endswith(".py"):
         raise ExportError(
-            f"{text} is no .pt2 file; for Python code, name what makes the model, as in nets.py:build"
+            f"{text} is no .pt2 file and no TorchScript; for Python code, or a checkpoint that needs it, "
+            "name what makes the model, as in nets.py:build"
         )
     return _from_transformers(str(path) if path.is_dir() else text, model_class)
 
@@ -111,15 +125,34 @@ def _seeded() -> Iterator[None]:
 def _exported_program(path: Path) -> ExportedProgram:
     if not path.is_file():
         raise FormatError(f"{path} does not exist")
+    return _from_archive(path, torch.export.load, "torch.export.save")
+
+
+def _holds_torchscript(path: Path) -> bool:
+    """Its suffix does not tell, since checkpoints have the same."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def _scripted_module(path: Path) -> torch.nn.Module:
+    with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
+        model = _from_archive(path, functools.partial(torch.jit.load, map_location="cpu"), "torch.jit.save")
+    return model.eval()
+
+
+def _from_archive(path: Path, load: Callable[[Any], Any], writer: str) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} is damaged")
         with path.open("rb") as file:
-            return torch.export.load(file)
+            return load(file)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
-        raise FormatError(f"{path} is not a readable file from torch.export.save: {reason}") from error
+        raise FormatError(f"{path} is not a readable file from {writer}: {reason}") from error
 
 
 def _from_code(where: str, name: str) -> LoadedModel:

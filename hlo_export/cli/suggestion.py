@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from hlo_export.capture.eager import scratch_state
+from hlo_export.capture.torchscript.arguments import signature_of
 from hlo_export.cli.shapes import parse_inputs
 from hlo_export.cli.sources import LoadedModel, TensorsOnly
 
@@ -17,13 +18,14 @@ _LARGEST_SIDE, _MOST_TOKENS, _USUAL_SIDE = 1024, 512, 224
 _STEPS = (1, 8, 14, 16, 32, 64)  # of which a model may need its image's sides to be multiples
 _SMALLEST_SIDES = (64, 128, 256)
 _FRAMES = 16
+_NO_TENSORS = (int, float, bool, str)
 
 _Flags = tuple[dict[str, str], dict[str, tuple[int, int]]]  # the sizes of each input, and each Dim's range
 
 
 def suggested_flags(source: LoadedModel) -> list[str]:
     """The most general of some guesses that the model runs on, or else the last."""
-    for shapes, dims in _guesses(source.model):
+    for shapes, dims in _guesses(source):
         used = {name: span for name, span in dims.items() if any(name in text for text in shapes.values())}
         if (result := _tried(source, shapes, used)) is not None:
             break
@@ -32,6 +34,13 @@ def suggested_flags(source: LoadedModel) -> list[str]:
         del used["batch"]
     flags = [("--shape", f"{name}={text}") for name, text in shapes.items()]
     flags += [("--dim", f"{name}={low}:{high}") for name, (low, high) in used.items()]
+    for each in signature_of(source.model.forward).parameters.values():
+        if (
+            each.annotation in _NO_TENSORS
+            and each.default is each.empty
+            and each.name not in source.constants
+        ):
+            flags.append(("--arg", f"{each.name}={each.annotation.__name__.upper()}"))
     return list(itertools.chain(*flags))
 
 
@@ -50,9 +59,11 @@ def _tried(source: LoadedModel, shapes: dict[str, str], dims: dict[str, tuple[in
     return result
 
 
-def _guesses(model: nn.Module) -> Iterator[_Flags]:
+def _guesses(source: LoadedModel) -> Iterator[_Flags]:
+    model = source.model
     inner = model.model if isinstance(model, TensorsOnly) else model
-    names, config = _input_names(model), getattr(inner, "config", None)
+    names = [name for name in _input_names(model) if name not in source.constants]
+    config = getattr(inner, "config", None)
     positions = [
         getattr(config, key, None) or 0 for key in ("max_position_embeddings", "max_target_positions")
     ]
@@ -73,7 +84,9 @@ def _guesses(model: nn.Module) -> Iterator[_Flags]:
 
 def _input_names(model: nn.Module) -> list[str]:
     if not isinstance(model, TensorsOnly):
-        parameters = inspect.signature(model.forward).parameters.values()
+        parameters = [
+            x for x in signature_of(model.forward).parameters.values() if x.annotation not in _NO_TENSORS
+        ]
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         return [each.name for each in [x for x in named if x.default is x.empty] or named[:1]] or ["input"]
     inner: Any = model.model
@@ -89,7 +102,7 @@ def _input_names(model: nn.Module) -> list[str]:
 
 def _sizes_by_name(model: nn.Module, config: Any) -> Callable[[str, str], str]:
     """From an input's name and an image's sides to its sizes. The first layer tells the rest."""
-    layers = list(model.modules())
+    layers = list(map(_unscripted, model.modules()))
     first: Any = next((x for x in layers if isinstance(x, nn.Conv1d | nn.Conv2d | nn.Conv3d)), None)
     first = first or next((x for x in layers if isinstance(x, nn.Embedding | nn.Linear | nn.RNNBase)), None)
 
@@ -109,6 +122,15 @@ def _sizes_by_name(model: nn.Module, config: Any) -> Callable[[str, str], str]:
         return f"batch,{getattr(first, 'in_channels', 3)},{after}"
 
     return sizes_of
+
+
+def _unscripted(layer: nn.Module) -> nn.Module:
+    """Return a stock layer that takes what a scripted one does, if it was made from one."""
+    kind: Any = getattr(nn, getattr(layer, "original_name", ""), None)
+    if kind not in (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.Embedding) or not hasattr(layer, "weight"):
+        return layer
+    weight: Any = layer.weight
+    return kind(weight.shape[1], 1, *weight.shape[2:3], device="meta")
 
 
 def _native_sides(model: nn.Module, config: Any) -> str:

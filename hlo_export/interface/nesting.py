@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hlo_export.errors import ShapeError
+from hlo_export.interface.fields import Form, fields_of, has_only_attributes, with_attributes, with_fields
 from hlo_export.interface.internals import pytree_nodes
 from lowering.ir import Tree, dtypes
 from lowering.ir.calling import IGNORED
@@ -23,6 +24,7 @@ _ABSENT = object()
 
 def _plain(value: Any) -> Any:
     """`value` as JSON holds it. Objects such as dtypes only need to be compared, so their text will do."""
+    value = value.item() if isinstance(value, np.generic) else value
     return value if value is None or isinstance(value, bool | int | float | str) else repr(value)
 
 
@@ -54,12 +56,15 @@ def _open(value: Any) -> tuple[list[Any] | None, Any]:
     if isinstance(value, tuple | list):
         return list(value), None
     if type(value) not in pytree_nodes():
-        return None, None
+        fields = fields_of(value)
+        return (None, None) if fields is None else (list(fields.values()), list(fields))
     children, context = pytree_nodes()[type(value)].flatten_fn(value)
     return list(children), context
 
 
 def container(kind: type, context: Any, children: list[Tree]) -> Tree:
+    if isinstance(context, Form):
+        kind, context = context.kind, context.keys
     keys = _keys_of(kind, context, len(children))
     tree: Tree = {"type": _type_name(kind), "keys": keys, "children": children}
     if keys and issubclass(kind, tuple):
@@ -73,7 +78,12 @@ def _keys_of(kind: type, context: Any, count: int) -> list[Any] | None:
     if issubclass(kind, tuple | list):
         fields = getattr(kind, "_fields", None) or getattr(kind, "__match_args__", None)
         return list(fields) if fields else None
-    if dataclasses.is_dataclass(kind) and not issubclass(kind, Mapping) and context:
+    if (
+        dataclasses.is_dataclass(kind)
+        and kind in pytree_nodes()
+        and not issubclass(kind, Mapping)
+        and context
+    ):
         context = context[0]
     if isinstance(context, list | tuple) and len(context) == count:
         return [_plain(key) for key in context]
@@ -123,7 +133,7 @@ def _number_kind(value: Any) -> type | None:
 
 def is_constant(wanted: Any, value: Any) -> bool:
     """Unlike `equals_constant`, this tells 1 from 1.0 and True."""
-    return equals_constant(wanted, value) and _number_kind(value) is _number_kind(wanted)
+    return equals_constant(wanted, value) and _number_kind(_plain(value)) is _number_kind(wanted)
 
 
 def int_carrier(value: Any, where: str) -> np.ndarray:
@@ -157,7 +167,7 @@ def flatten_into(found: list[Any], tree: Tree, value: Any, where: str, mixes_num
 
 
 @functools.lru_cache(256)
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+def named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name if name.isidentifier() else "Result", fields, rename=True)
 
 
@@ -168,8 +178,11 @@ def _loaded_class(name: str) -> type | None:
             return kind
     module, _, short = name.rpartition(".")
     found = getattr(sys.modules.get(module), "__dict__", {}).get(short)
-    is_named_tuple = isinstance(found, type) and issubclass(found, tuple) and hasattr(found, "_fields")
-    return found if is_named_tuple else None
+    if not isinstance(found, type):
+        return None
+    is_named_tuple = issubclass(found, tuple) and hasattr(found, "_fields")
+    is_inert = has_only_attributes(found) and not hasattr(found, "__del__")
+    return found if is_named_tuple or is_inert else None
 
 
 def unflatten(tree: Tree, values: Sequence[Any], like: Any = _ABSENT) -> Any:
@@ -185,6 +198,9 @@ def unflatten(tree: Tree, values: Sequence[Any], like: Any = _ABSENT) -> Any:
     keys, branches = tree["keys"], tree["children"]
     models = [_ABSENT] * len(branches) if like is _ABSENT else _children(tree, like, "the example")
     children = [unflatten(branch, values, model) for branch, model in zip(branches, models, strict=True)]
+    if type(like) not in pytree_nodes() and _type_name(type(like)) == tree["type"] and fields_of(like):
+        by_key = dict(zip(keys, children, strict=True))
+        return with_fields(like, {key: by_key[_plain(key)] for key in fields_of(like) or ()})
     kind: Any = _BUILTIN.get(tree["type"]) or _loaded_class(tree["type"])
     if kind is not None and _is_custom(kind):
         context = _open(like)[1] if type(like) is kind else _literal(tree.get("context"))
@@ -195,10 +211,12 @@ def unflatten(tree: Tree, values: Sequence[Any], like: Any = _ABSENT) -> Any:
     by_key = dict(zip(keys, children, strict=True))
     if kind is not None and issubclass(kind, tuple):
         return kind(*children) if hasattr(kind, "_fields") else kind(children)
+    if kind is not None and kind not in pytree_nodes() and has_only_attributes(kind):
+        return with_attributes(kind, by_key)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return kind(**{**{f.name: None for f in dataclasses.fields(kind) if _is_required(f)}, **by_key})
     if tree.get("tuple"):
-        return _named_tuple(tree["type"].rpartition(".")[2], tuple(map(str, keys)))(*children)
+        return named_tuple(tree["type"].rpartition(".")[2], tuple(map(str, keys)))(*children)
     return collections.OrderedDict(by_key) if kind is collections.OrderedDict else by_key
 
 

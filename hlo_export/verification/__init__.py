@@ -14,13 +14,13 @@ from hlo_export.artifacts.loading import as_program, load_artifact
 from hlo_export.artifacts.methods import Methods
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.model import TFLiteModel
+from hlo_export.capture import trees
 from hlo_export.capture.roots import method_of
 from hlo_export.errors import CaptureError, ExportError, VerificationError
 from hlo_export.interface.signature import Signature
 from hlo_export.verification import orders
 from hlo_export.verification.comparison import Comparison
 from hlo_export.verification.report import Report, Row
-from lowering.aten.internals import pytree
 from lowering.ir.stages import stage
 
 _log = logging.getLogger("hlo_export")
@@ -110,7 +110,7 @@ def _method_for(signature: Signature, model: Any) -> Any:
     # A file must not get to choose both a method and, say, the path that it is called with.
     has_text = any(
         isinstance(x, str)
-        for x in pytree.tree_leaves(signature.arguments([torch.empty(0)] * len(signature.inputs)))
+        for x in trees.leaves(signature.arguments([torch.empty(0)] * len(signature.inputs)))
     )
     if has_text or any(part.startswith("__") for part in signature.method.split(".")):
         raise ExportError(

@@ -12,6 +12,7 @@ import torch
 
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.report import count_ops
+from hlo_export.capture import trees
 from hlo_export.capture.eager import AsExported
 from hlo_export.capture.substitutes import priming
 from hlo_export.conversion import pipeline
@@ -22,7 +23,6 @@ from hlo_export.interface.signature import SEED
 from hlo_export.verification import divergence, inputs, reference
 from hlo_export.verification.points import MOST_ELEMENTS, points
 from hlo_export.verification.report import Report, Row, error_of, tolerance_for
-from lowering.aten.internals import pytree
 from lowering.ir import dtypes
 from lowering.passes.custom_calls import refuse_custom_calls
 from lowering.passes.quantization import rounds_tensors
@@ -209,7 +209,7 @@ class Comparison:
 
     def _results(self, run: Callable[..., Any], tensors: Tensors) -> list[torch.Tensor]:
         args, kwargs = self.signature.arguments(tensors, self.example)
-        leaves = pytree.tree_leaves(run(*args, **kwargs))
+        leaves = trees.leaves(run(*args, **kwargs))
         numbers = [torch.as_tensor(x) for x in leaves if isinstance(x, torch.Tensor | int | float)]
         return numbers + [tensors[index] for index in self.signature.calling.mutated_inputs]
 

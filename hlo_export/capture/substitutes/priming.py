@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from hlo_export.capture import trees
 from hlo_export.capture.eager import scratch_state
 from hlo_export.capture.patches import Patches
 from hlo_export.capture.roots import Root, named_modules
-from lowering.aten.internals import pytree
 
 Settings = Sequence[tuple[torch.nn.Module, str, Any]]  # each pooler, with an attribute and its value
 
@@ -21,7 +21,7 @@ def first_settings(model: Root, example: Any) -> Settings:
     poolers = [each for _, each in named_modules(model) if isinstance(each, kind) and each.scales is None]
     if not poolers:
         return []
-    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, example)
+    args, kwargs = trees.cloned(example)
     with scratch_state(model):
         with contextlib.suppress(Exception):  # the trace meets it too, and explains it
             model(*args, **kwargs)

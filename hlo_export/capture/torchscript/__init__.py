@@ -1,0 +1,1 @@
+"""TorchScript, turned back into Python functions and modules, which the tracer treats like any other."""
