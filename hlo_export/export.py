@@ -7,17 +7,17 @@ from torch.export import ExportedProgram
 
 from hlo_export import verification
 from hlo_export.artifacts.methods import Methods
-from hlo_export.artifacts.program import Origin, Program, check_dynamism
+from hlo_export.artifacts.program import Program, check_dynamism
 from hlo_export.capture.declarations import declare
-from hlo_export.capture.exported.lowering import capture_program
+from hlo_export.capture.exported.lowering import ProgramRequest, capture_program
 from hlo_export.capture.methods import Request, naming_method
 from hlo_export.capture.pipeline import capture_model
+from hlo_export.capture.records import Export
 from hlo_export.capture.roots import method_name, method_of
 from hlo_export.errors import CaptureError
 from hlo_export.interface.coverage import warn_caller
 from hlo_export.linking import programs_of
 from lowering.aten.dispatch import RulesAndUserOps
-from lowering.ir import Module
 from lowering.ir.stages import stage
 
 
@@ -65,21 +65,20 @@ def export_to_stablehlo(
             )
         if dynamic_shapes is not None:
             raise CaptureError("an ExportedProgram has its shapes already; leave out dynamic_shapes")
-        with stage("export"):
-            module, shared = capture_program(model, rules, trust_small_sizes)
         example = model.example_inputs if not args and not kwargs else (args or (), kwargs or {})
-        program = Program(module, dynamism, Origin(model, example, shared.names, shared.check))
+        as_graph = ProgramRequest(model, rules, trust_small_sizes, example)
+        with stage("export"):
+            exports = {"": Export(as_graph, *capture_program(as_graph))}
     elif callable(model) and not isinstance(model, type):
         request = Request(model, declare(model, args, kwargs, dynamic_shapes), rules, method_name(model))
         with stage("export"):
-            captured = capture_model({"": request})
-        program = programs_of(captured, {"": dynamism}, are_methods=False)[""]
-        module = captured.modules[""]
+            exports = capture_model({"": request})
     else:
         raise CaptureError(
             f"the model must be an nn.Module, a function or an ExportedProgram, not {type(model).__name__}"
         )
-    _warn_of_unused(rules, [module])
+    _warn_of_unused(rules, exports.values())
+    program = programs_of(exports, {"": dynamism}, are_methods=False)[""]
     if verify:
         verification.verify(program)
     return program
@@ -126,15 +125,15 @@ def export_methods(
             declared = declare(root, args, named, (dynamic_shapes or {}).get(name))
         requests[name] = Request(root, declared, rules, name)
     with stage("export"):
-        captured = capture_model(requests, named_from=[model])
-    programs = Methods(programs_of(captured, dict.fromkeys(requests, dynamism), are_methods=True))
-    _warn_of_unused(rules, captured.modules.values())
+        exports = capture_model(requests, named_from=[model])
+    programs = Methods(programs_of(exports, dict.fromkeys(requests, dynamism), are_methods=True))
+    _warn_of_unused(rules, exports.values())
     if verify:
         verification.verify(programs)
     return programs
 
 
-def _warn_of_unused(rules: RulesAndUserOps, modules: Iterable[Module]) -> None:
-    missing = [set(rules.user_ops.missing_from(module.main)) for module in modules]
+def _warn_of_unused(rules: RulesAndUserOps, exports: Iterable[Export]) -> None:
+    missing = [set(rules.user_ops.missing_from(each.module.main)) for each in exports]
     for name in sorted(set.intersection(*missing)):
         warn_caller(UserWarning(f"nothing became {name!r}: no result comes from a call of that op or class"))

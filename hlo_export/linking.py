@@ -12,18 +12,18 @@ from hlo_export.interface.signature import METHOD
 from lowering.ir.stages import stage
 
 
-def programs_of(captured: Any, dynamisms: Mapping[str, str], are_methods: bool) -> dict[str, Program]:
-    """Return a program for each module of a `capture.pipeline.Captured`."""
-    state = state_of(captured.modules.values())
+def programs_of(
+    exports: Mapping[str, Any], dynamisms: Mapping[str, str], are_methods: bool
+) -> dict[str, Program]:
+    """Return a program for each `capture.records.Export`. State of one name is one tensor."""
+    state = state_of([export.module for export in exports.values()])
     state = state if are_methods else State(state.initial)
     programs = {}
-    for name, module in captured.modules.items():
-        request, shared = captured.requests[name], captured.shared
-        example = request.declared.call(request.declared.leaves)
+    for name, (request, module, shared, record) in exports.items():
         if request.method:
             module = dataclasses.replace(module, metadata={**module.metadata, METHOD: request.method})
-        origin = Origin(request.root, example, shared.names, shared.check)
-        programs[name] = Program(module, dynamisms[name], origin, state, Recipe(request, captured.record))
+        origin = Origin(request.root, request.example, shared.names, shared.check)
+        programs[name] = Program(module, dynamisms[name], origin, state, Recipe(request, record))
     return programs
 
 
@@ -44,8 +44,6 @@ def linked(programs: Mapping[str, Program]) -> dict[str, Program]:
             captured = joint.capture_together(
                 {name: (each.request, each.record) for name, each in members.items()}
             )
-        if captured is None:
-            continue
         dynamisms = {name: programs[name].dynamism for name in members}
         for name, program in programs_of(captured, dynamisms, are_methods=True).items():
             for edit in members[name].edits:

@@ -9,6 +9,7 @@ from hlo_export.artifacts import bundle
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.state import State
 from hlo_export.errors import ExportError
+from hlo_export.interface.signature import SEED
 from lowering.ir import Module
 from lowering.ir.names import distinct
 
@@ -92,7 +93,7 @@ def with_distinct_state(programs: Mapping[str, Program]) -> dict[str, Program]:
     taken: set[str] = set()
     for names in families(programs):
         old = programs[names[0]].shared_state
-        clashing = [name for name in old.initial if name in taken]
+        clashing = [name for name in old.initial if name in taken and name != SEED]
         others = [*taken, *old.initial, *(name for each in ports for name in (*each.inputs, *each.outputs))]
         new_names = dict(zip(clashing, distinct(clashing, others), strict=True))
         state = State({new_names.get(name, name): x for name, x in old.initial.items()}, old.is_shared)

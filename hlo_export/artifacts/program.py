@@ -51,8 +51,8 @@ class Origin:
 class Recipe:
     """How to make a program again, which it takes to share its state with another export's."""
 
-    request: Any  # a `capture.methods.Request`
-    record: Any  # a `capture.records.Record`
+    request: Any  # this and the record are those of a `capture.records.Export`
+    record: Any
     edits: Sequence[Callable[[Module], Module]] = ()  # what was done to the module since
 
 

@@ -189,8 +189,8 @@ class Assembly:
         return Calling(arguments, names, result, output_names(result), mutated, required=required)
 
 
-def needed_state(methods: Sequence[tuple[Assembly, Guarded]]) -> set[str]:
-    """Return the names of the state that matters to some method.
+def needed_state(methods: Sequence[tuple[Assembly, Guarded]], exposed: Collection[str] = ()) -> set[str]:
+    """Return the names of the state that matters to some method, or that is `exposed` to other programs.
 
     A tensor that is always written before it is read does not. Nor does a Python value that reaches only its
     own next value, as a count for a log does.
@@ -199,7 +199,7 @@ def needed_state(methods: Sequence[tuple[Assembly, Guarded]]) -> set[str]:
     tensors = {name for assembly, _ in methods for name in assembly.state_names} - variables
     needed = set(tensors)
     while tensors or variables:
-        read = set().union(*(assembly.state_read(guarded, needed) for assembly, guarded in methods))
+        read = set(exposed).union(*(assembly.state_read(guarded, needed) for assembly, guarded in methods))
         if not read & variables <= needed:
             needed |= read & variables
         elif not tensors <= read:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from hlo_export.capture.calls import Caller
 from hlo_export.capture.declarations import Declaration
@@ -23,6 +24,11 @@ class Request:
     declared: Declaration
     rules: Rules
     method: str = ""  # by which the model has `root`, if it does
+
+    @property
+    def example(self) -> Any:
+        """As `(args, kwargs)`."""
+        return self.declared.call(self.declared.leaves)
 
 
 @dataclasses.dataclass(eq=False)

@@ -21,7 +21,7 @@ from hlo_export.capture.leaves import CANNOT_TRACE, MODEL_FAILS, UNCONFIRMED, Le
 from hlo_export.capture.methods import Method, Request, naming_method
 from hlo_export.capture.patches import Patches
 from hlo_export.capture.places import Route, leads_through
-from hlo_export.capture.records import Record
+from hlo_export.capture.records import Export, Record
 from hlo_export.capture.roots import together
 from hlo_export.capture.runs import Runs, conditions_on_dims
 from hlo_export.capture.session import Session
@@ -34,7 +34,6 @@ from hlo_export.capture.tracing.guards import Constraint, Exploration, Guard
 from hlo_export.capture.tracing.observations import MODEL_HOOKS, TORCH_HOOKS
 from hlo_export.capture.tracing.watcher import Watcher
 from hlo_export.capture.variables import Variables
-from hlo_export.capture.weights import SharedWeights
 from hlo_export.errors import CaptureError, ShapeError
 from hlo_export.interface.coverage import Coverage
 from hlo_export.interface.signature import Signature
@@ -56,18 +55,13 @@ _TOO_COMPLEX = (
 )
 
 
-@dataclasses.dataclass
-class Captured:
-    """The methods of one model. State of one name is one tensor."""
+def capture_model(
+    requests: Mapping[str, Request], named_from: Sequence[Any] = (), beside: Sequence[Record] = ()
+) -> dict[str, Export]:
+    """Export calls that may follow each other in any order. Names start from `named_from`, if they can.
 
-    requests: Mapping[str, Request]
-    modules: dict[str, Module]
-    shared: SharedWeights
-    record: Record
-
-
-def capture_model(requests: Mapping[str, Request], named_from: Sequence[Any] = ()) -> Captured:
-    """Export calls that may follow each other in any order. Names start from `named_from`, if they can."""
+    `beside` describes the ExportedPrograms that may run between them.
+    """
     roots = [*named_from, *(request.root for request in requests.values())]
     root = roots[0] if len(roots) == 1 else together(roots)
     advice.warn_of_training_mode(roots[0])
@@ -79,6 +73,8 @@ def capture_model(requests: Mapping[str, Request], named_from: Sequence[Any] = (
         too_complex: set[str] = set()
         while True:
             plan = StatePlan(snapshot, stored, Variables(snapshot))
+            for other in beside:
+                plan.share_with(other)
             methods = {}
             for name, request in requests.items():
                 declared, example_only = request.declared, _TOO_COMPLEX if name in too_complex else ""
@@ -100,7 +96,7 @@ def capture_model(requests: Mapping[str, Request], named_from: Sequence[Any] = (
         modules = {name: _finished(methods[name], *merged[name]) for name in methods}
         noted = _record_of(plan, changed)
     noted.note_holders(snapshot)
-    return Captured(requests, modules, stored.shared, noted)
+    return {name: Export(requests[name], module, stored.shared, noted) for name, module in modules.items()}
 
 
 @contextlib.contextmanager
@@ -108,8 +104,7 @@ def _session(root: Any, requests: Iterable[Request]) -> Iterator[tuple[Patches, 
     """Get the process ready to trace the model, and put all back at the end."""
     with MODEL_LOCK, Patches(MODEL_HOOKS, TORCH_HOOKS) as patches:
         for request in requests:
-            example = request.declared.call(request.declared.leaves)
-            patches.enter_context(priming.primed(priming.first_settings(request.root, example)))
+            patches.enter_context(priming.primed(priming.first_settings(request.root, request.example)))
         swapping.patch(patches)
         stock_layers.patch(patches)
         submodules.patch(patches)
@@ -168,10 +163,10 @@ def _record_of(plan: StatePlan, changed: Iterable[Route]) -> Record:
         noted.carried.add_route(snapshot, route)
     for route in (*routes, *changed):
         noted.changed.add_route(snapshot, route)
-    in_variables = {
-        name for name in values if any(leads_through(snapshot.route_of(name), each) for each in routes)
+    noted.in_variables = {
+        name for name in values if any(leads_through(snapshot.route_of(name), each) for each in plan.variables.routes)
     }
-    noted.written = (plan.written | in_variables) & values.keys()
+    noted.written = {*plan.state, *noted.in_variables} & values.keys()
     noted.used = (plan.used & values.keys()) | noted.written
     for name in noted.written:  # a large one would otherwise follow the model
         values[name] = values[name][0], plan.first_value(name)
@@ -197,7 +192,11 @@ def _merged(
     """Return a module for each method. If the model `has_others`, those may read any of the state."""
     initial = {name: plan.first_value(name) for name in plan.names} | plan.variables.initial
     parts = [_joined(method.leaves, initial, plan.variables.initial) for method in methods]
-    needed = initial if has_others else needed_state([(each, joined.guarded) for each, joined in parts])
+    needed = (
+        initial
+        if has_others
+        else needed_state([(each, joined.guarded) for each, joined in parts], plan.exposed)
+    )
     modules = []
     for method, (assembly, joined) in zip(methods, parts, strict=True):
         declared = method.caller.declared

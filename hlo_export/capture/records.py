@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,8 +22,9 @@ from hlo_export.capture.places import (
     refill,
 )
 from hlo_export.capture.snapshot import Snapshot
+from hlo_export.capture.weights import SharedWeights
 from lowering.aten.internals import storage_id
-from lowering.ir import dtypes
+from lowering.ir import Module, dtypes
 
 _ALL = object()  # the key of a container's contents as a whole
 
@@ -81,6 +82,7 @@ class Record:
     values: dict[str, tuple[torch.Tensor, np.ndarray]] = field(default_factory=dict)
     used: Collection[str] = ()  # the tensors that some call reads or writes
     written: Collection[str] = ()  # those that it changes
+    in_variables: Collection[str] = ()  # those of them whose place can come to hold anything else
     changed: Places = field(default_factory=Places)  # by any call, whether or not that matters
     carried: Places = field(default_factory=Places)  # those that hold the state
 
@@ -121,7 +123,7 @@ class Record:
     def rewound(self, only_state: bool = False) -> Iterator[None]:
         """Put the model back as it was at the export, for a while."""
         with MODEL_LOCK, contextlib.ExitStack() as undo:
-            for setting in list(self.differences()):
+            for setting in list(self.differences()) if self.carried.keys or not only_state else ():
                 holder = setting.holder
                 if not only_state or self.carried.has(holder, setting.key):
                     undo.callback(refill, holder, dict(entries(holder)))
@@ -139,6 +141,15 @@ class Record:
             for name in self.other_values(names):
                 undo.enter_context(_holding(*self.values[name]))
             yield
+
+
+class Export(NamedTuple):
+    """What a capture gives for one request."""
+
+    request: Any  # a `Request` or a `ProgramRequest`
+    module: Module
+    shared: SharedWeights
+    record: Record
 
 
 def put(holder: Any, key: Any, value: Any) -> None:

@@ -2,8 +2,9 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -11,6 +12,7 @@ from hlo_export.capture.snapshot import Snapshot
 from hlo_export.errors import CaptureError
 
 Root: TypeAlias = Callable[..., Any]
+T = TypeVar("T")
 
 
 def method_of(model: Any, name: Any) -> Root:
@@ -34,6 +36,16 @@ def method_name(root: Root) -> str:
 def together(roots: Sequence[Any]) -> Any:
     """Return one object that leads to all, and adds nothing to the names. The first is walked first."""
     return {f"__{place}": root for place, root in reversed(list(enumerate(roots)))}
+
+
+def connected(items: Sequence[T], are_linked: Callable[[T, T], bool]) -> list[list[T]]:
+    """Return the groups of several items that are linked, directly or by way of others. Each keeps the order."""
+    groups: list[list[T]] = []
+    for item in items:
+        touched = [group for group in groups if any(are_linked(item, other) for other in group)]
+        groups = [group for group in groups if group not in touched]
+        groups.append(sorted([item, *itertools.chain(*touched)], key=items.index))
+    return [group for group in groups if len(group) > 1]
 
 
 def named_modules(root: Root) -> list[tuple[str, torch.nn.Module]]:

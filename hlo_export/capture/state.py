@@ -10,6 +10,7 @@ import torch
 
 from hlo_export.capture.dependence import depends_on_values
 from hlo_export.capture.places import Route, leads_through
+from hlo_export.capture.records import Record
 from hlo_export.capture.snapshot import Contents, Snapshot
 from hlo_export.capture.stored import StoredTensors
 from hlo_export.capture.tracing import memoised
@@ -40,7 +41,17 @@ class StatePlan:
     others: set[str] = field(default_factory=set)  # replaced, and left to `later_calls.py` as any change is
     refused: dict[Route, CaptureError] = field(default_factory=dict)  # places that no path may change
     twins: dict[str, str] = field(default_factory=dict)  # a name that some call leaves on the same memory
+    exposed: set[str] = field(default_factory=set)  # those that an ExportedProgram reads too
     _first_values: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def share_with(self, other: Record) -> None:
+        """Take in what the graph of an ExportedProgram does to the same tensors."""
+        for name in other.used:
+            if (own := self.stored.owner(other.values[name][0])) is not None:
+                self.exposed.add(own)
+                if name in other.written:
+                    self.written.add(own)
+                    self.state.add(own)
 
     def first_value(self, name: str) -> np.ndarray:
         """Return a copy of a tensor as the export found it."""

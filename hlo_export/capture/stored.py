@@ -15,13 +15,18 @@ from lowering.ir import Builder, Tensor, dtypes
 _MOST_UNNAMED = 1 << 14  # bytes of a constant that is no weight
 
 
-def _identity(x: torch.Tensor) -> tuple[Any, ...]:
+def identity(x: torch.Tensor) -> tuple[Any, ...]:
     return storage_id(x), x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()
 
 
 def _addresses(x: torch.Tensor) -> range:
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return range(x.data_ptr(), x.data_ptr() + ((last + 1) * x.itemsize if x.numel() else 0))
+
+
+def overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
+    first, second = _addresses(x), _addresses(y)
+    return max(first.start, second.start) < min(first.stop, second.stop)
 
 
 def _has_data(x: torch.Tensor) -> bool:
@@ -38,7 +43,7 @@ class StoredTensors:
         self._owners: dict[Any, str] = {}
         for name, x in tensors.items():
             if _has_data(x):
-                self._owners.setdefault(_identity(x), name)
+                self._owners.setdefault(identity(x), name)
         self.shared = SharedWeights()
         self._arrays = self.shared.snapshot({name: tensors[name] for name in self._owners.values()})
 
@@ -48,7 +53,7 @@ class StoredTensors:
             names = (f"the weight {name}" for name, each in self.tensors.items() if each is x)
             name = next(names, "a constant")
             raise CaptureError(f"{name} must be a dense tensor with data, of a standard dtype")
-        return self._owners.get(_identity(x))
+        return self._owners.get(identity(x))
 
     def constant(self, b: Builder, x: torch.Tensor) -> Tensor:
         if (name := self.owner(x)) is not None:
@@ -71,8 +76,7 @@ class StoredTensors:
         """A write to one tensor would not show in another on the same memory."""
         for name in sorted(written):
             for other in used:
-                a, b = (_addresses(self.tensors[each]) for each in (name, other))
-                if other != name and max(a.start, b.start) < min(a.stop, b.stop):
+                if other != name and overlap(self.tensors[name], self.tensors[other]):
                     raise CaptureError(
                         f"the model changes {name}, which shares memory with {other}; clone one"
                     )

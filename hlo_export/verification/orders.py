@@ -3,10 +3,10 @@
 import dataclasses
 import itertools
 import random
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from hlo_export.artifacts.program import Program
+from hlo_export.capture.roots import connected, named_modules
 from hlo_export.verification import inputs, reference
 from hlo_export.verification.comparison import Comparison, fresh_parts
 from hlo_export.verification.report import Report, Row
@@ -16,20 +16,25 @@ _SHUFFLES = 2
 
 def groups(comparisons: Mapping[str, Comparison]) -> list[dict[str, Comparison]]:
     """Return the sets of several signatures that can be called one after another, on one state."""
-    found: dict[Hashable, dict[str, Comparison]] = {}
-    for name, comparison in comparisons.items():
-        found.setdefault(_family(comparison), {})[name] = comparison
-    return [
-        group for group in found.values() if len(group) > 1 and any(each.initial for each in group.values())
-    ]
+    if len(comparisons) < 2:
+        return []
+    parts = {name: _parts_of(each.model) for name, each in comparisons.items() if not each.program}
+
+    def are_linked(*names: str) -> bool:
+        first, second = map(comparisons.__getitem__, names)
+        if first.program and second.program:
+            states = first.program.shared_state, second.program.shared_state
+            return states[0].initial is states[1].initial if first.is_tflite else states[0] is states[1]
+        # A loaded file knows no programs. One from before there were methods has separate states.
+        is_of_methods = first.artifact.description.shares_state or bool(first.signature.method)
+        return is_of_methods and not parts[names[0]].isdisjoint(parts[names[1]])
+
+    found = [{name: comparisons[name] for name in names} for names in connected(list(comparisons), are_linked)]
+    return [group for group in found if any(each.initial for each in group.values())]
 
 
-def _family(comparison: Comparison) -> Hashable:
-    """A loaded file knows no programs, but then its signatures are all compared with the user's models."""
-    program: Program | None = comparison.program
-    if program is None:
-        return None if comparison.artifact.description.shares_state else id(comparison)
-    return id(program.shared_state if comparison.artifact is program else program.shared_state.initial)
+def _parts_of(model: Any) -> set[int]:
+    return {id(getattr(model, "__self__", model)), *(id(module) for _, module in named_modules(model))}
 
 
 def _orders(names: Sequence[str]) -> Iterator[list[str]]:
@@ -41,7 +46,7 @@ def _orders(names: Sequence[str]) -> Iterator[list[str]]:
 
 
 def compare(group: Mapping[str, Comparison]) -> Report:
-    """Return a row for the worst call, of all the orders that the model gets through."""
+    """Return a row for the first wrong call or else the worst, of all the orders that the model gets through."""
     samples = {name: itertools.cycle(each.samples()) for name, each in group.items()}
     rows = [row for order in _orders(list(group)) for row in _rows(group, order, samples)]
     worst = max(

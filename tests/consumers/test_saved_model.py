@@ -12,10 +12,19 @@ from click.testing import CliRunner
 from torch import nn
 from torch.export import Dim
 
-from hlo_export import ExportError, SizeLimitWarning, export_to_stablehlo, to_saved_model, to_tflite, xla
+from hlo_export import (
+    ExportError,
+    SizeLimitWarning,
+    export_methods,
+    export_to_stablehlo,
+    to_saved_model,
+    to_tflite,
+    xla,
+)
 from hlo_export.cli import main
 from tests.harness import Function
 from tests.harness.foreign import exported
+from tests.harness.methods import Counts, examples, shapes
 
 tf = pytest.importorskip("tensorflow")
 N = Dim("n", min=1, max=9)
@@ -149,3 +158,24 @@ def test_it_holds_no_folder_of_its_author(tmp_path):
     data = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     for folder in (Path(__file__).parents[2], tmp_path, Path(tf.__file__).parent):
         assert bytes(folder) not in data
+
+
+@torch.no_grad()
+def test_methods_share_the_weights_and_the_names_of_the_state(tmp_path):
+    model, x = Counts(), torch.randn(7, 4)
+    export_methods(model, examples(model), dynamic_shapes=shapes(model)).save(tmp_path / "net")
+    assert (
+        not CliRunner()
+        .invoke(main, ["convert", f"{tmp_path}/net", "-o", f"{tmp_path}/m.savedmodel"])
+        .exit_code
+    )
+    loaded = tf.saved_model.load(str(tmp_path / "m.savedmodel"))
+    assert len(loaded.weights) == 2
+    state = loaded.signatures["initial_state"]()
+    for name in ("step", "peek", "reset", "peek", "step"):
+        signature, args = loaded.signatures[name], () if name == "reset" else (x,)
+        given = {**state, "x": tf.constant(x.numpy())}
+        found = signature(**{key: given[key] for key in signature.structured_input_signature[1]})
+        state |= {key: found[f"{key}_updated"] for key in state if f"{key}_updated" in found}
+        if (wanted := getattr(model, name)(*args)) is not None:
+            np.testing.assert_allclose(found["output"], wanted, atol=1e-5)

@@ -28,6 +28,7 @@ from tests.harness.methods import (
     Counts,
     Rebinds,
     Switches,
+    ResetsToNone,
     assert_follows,
     examples,
     shapes,
@@ -317,3 +318,60 @@ def test_the_drop_in_shares_the_state():
         else:
             wanted = getattr(eager, name)(x).detach()
             np.testing.assert_allclose(edge(x, signature_name=name), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "as_graphs", [("step", "peek", "reset"), ("peek",), ("step",), ("peek", "step")], ids="-".join
+)
+def test_exported_programs_share_the_state_too(as_graphs):
+    model, programs = Base(), {}
+    for name, args in examples(model).items():
+        wrapper = Calls(model, name, f"for_{name}").eval()
+        programs[name] = (
+            export_to_stablehlo(torch.export.export(wrapper, args))
+            if name in as_graphs
+            else export_to_stablehlo(wrapper, args)
+        )
+    assert_follows(to_tflite(programs, verify=True), Base(), sizes=[3])
+
+
+def test_an_exported_program_cannot_follow_a_reset_to_none():
+    model, x = ResetsToNone(), torch.randn(3, 4)
+    step = export_to_stablehlo(torch.export.export(Calls(model, "step"), (x,)))
+    with pytest.raises(CaptureError, match="in ways that an ExportedProgram cannot follow"):
+        to_tflite({"step": step, **export_methods(model, {"peek": (x,), "reset": ()})})
+
+
+def test_the_state_of_a_file_does_not_depend_on_its_first_signature():
+    edge = to_tflite(export_methods(Base(), {"mix": (torch.ones(4),), "step": (torch.ones(1, 4),)}))
+    edge.load_state({"level": torch.zeros(4)})
+    assert not edge["step"].state["level"].any()
+
+
+class Learner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 1)).eval()
+        self.optimizer = torch.optim.Adam(self.net.parameters(), lr=0.1)
+
+    def accumulate(self, x):
+        self.net.train()(x).square().mean().backward()
+
+    def update(self):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def predict(self, x):
+        return self.net.eval()(x).detach()
+
+
+def test_what_is_learnt_goes_back_into_the_model():
+    model, x = Learner(), torch.randn(6, 4)
+    edge = to_tflite(export_methods(model, {"accumulate": (x,), "update": (), "predict": (x,)}), state="variables")
+    for name in ("update", "accumulate", "accumulate", "predict", "update", "accumulate", "update", "predict"):
+        args = (torch.randn(6, 4),) if name != "update" else ()
+        torch.testing.assert_close(edge[name](*args), getattr(model, name)(*args), atol=1e-4, rtol=1e-3)
+    restored = Learner()
+    restored.load_state_dict(edge.state, strict=False)
+    torch.testing.assert_close(restored.predict(x), edge["predict"](x))

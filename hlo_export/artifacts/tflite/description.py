@@ -89,12 +89,10 @@ class Description:
         whole = {name: array for state in self.initial_state.values() for name, array in state.items()}
         return dict.fromkeys(self.signatures, whole)
 
-    def state_grids(self, name: str) -> dict[str, Grid | None]:
-        """Return the grids of the state that a signature has, or shares."""
+    def state_grids(self, signatures: Iterable[str]) -> dict[str, Grid | None]:
         found: dict[str, Grid | None] = {}
-        for key, grids in self.grids.items():
-            if self.shares_state or key == name:
-                found |= self.signatures[key].ports.parameters(grids.inputs).state
+        for name in self.grids.keys() & signatures:
+            found |= self.signatures[name].ports.parameters(self.grids[name].inputs).state
         return found
 
     def to_metadata(self) -> dict[str, np.ndarray]:

@@ -132,22 +132,30 @@ class TFLiteModel(Artifact):
         return selected
 
     def current_state(self) -> Mapping[str, np.ndarray]:
-        grids = self.description.state_grids(self._selected)
         with self._lock:
-            state = self._state[self._selected]
+            state = {name: array for key in self._in_view for name, array in self._state[key].items()}
             if self.description.accessors:
                 found = self._runner.run(self.description.accessors[0], {})
                 state = dict(zip(state, map(found.__getitem__, accessor_names(state)), strict=True))
-            return {name: _as_floats(array, grids.get(name)) for name, array in state.items()}
+        grids = self.description.state_grids(self._in_view)
+        return {name: _as_floats(array, grids.get(name)) for name, array in state.items()}
 
     def _replace_state(self, arrays: Mapping[str, np.ndarray]) -> None:
-        grids = self.description.state_grids(self._selected)
+        grids = self.description.state_grids(self._in_view)
         levels = {name: _as_levels(name, array, grids.get(name)) for name, array in arrays.items()}
         with self._lock:
             if self.description.accessors:
                 self._write_variables(levels)
-            else:
-                self._state[self._selected].update(levels)
+                return
+            for state in map(self._state.__getitem__, self._in_view):
+                state.update({name: levels[name] for name in state})
+
+    @property
+    def _in_view(self) -> list[str]:
+        """The signatures whose state `state` gives: all, unless they have their own and one dict would mix them."""
+        names = [name for state in self._state.values() for name in state]
+        is_whole = self.description.shares_state or (not self.picked and len(set(names)) == len(names))
+        return list(self._state) if is_whole else [self._selected]
 
     def _write_variables(self, arrays: Mapping[str, np.ndarray]) -> None:
         feed = dict(zip(accessor_names(arrays), arrays.values(), strict=True))

@@ -1,6 +1,7 @@
 """Lowering its graph, for the sizes that it is known to be right at."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from hlo_export.capture import naming, unserved
 from hlo_export.capture.assembly import Assembly, Outcome, input_values, needed_state, with_free_state_names
 from hlo_export.capture.exported.reading import Trace, adopt, user_inputs
 from hlo_export.capture.internals import inner_tensors
+from hlo_export.capture.records import Record
 from hlo_export.capture.stored import StoredTensors
 from hlo_export.capture.tracing.guards import Constraint
 from hlo_export.capture.weights import SharedWeights
@@ -31,9 +33,20 @@ _GUARDED = f"torch.export traced the model only for such sizes\n{_ADVICE}"
 _UNSEEN = "torch.export traces as if no dynamic axis could be 0 or 1, so a test for those leaves no mark"
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class ProgramRequest:
+    root: ExportedProgram
+    rules: Rules
+    trust_small_sizes: bool
+    example: Any  # as `(args, kwargs)`
+    method = ""
+
+
 def capture_program(
-    program: ExportedProgram, rules: Rules, trust_small_sizes: bool
-) -> tuple[Module, SharedWeights]:
+    request: ProgramRequest, state_names: Mapping[str, str] = {}
+) -> tuple[Module, SharedWeights, Record]:
+    """`state_names` has the tensors that are state in other programs of its model, with their names there."""
+    program, rules = request.root, request.rules
     if any(map(inner_tensors, program.state_dict.values())):
         program = program.run_decompositions({})  # which unwraps them
     trace, stored = adopt(program), StoredTensors(_stored_tensors(program))
@@ -41,12 +54,12 @@ def capture_program(
     axes = dict.fromkeys(n for shape in trace.shapes for n in shape or () if not isinstance(n, int))
     least = 1 if trace.tests_no_size else 2
     trusted: list[Constraint] = []
-    if trust_small_sizes:
+    if request.trust_small_sizes:
         trusted += [Constraint(le(least, size), Location(), f"{_UNSEEN}\n{_ADVICE}") for size in axes]
     else:
         reason = f"{_UNSEEN}\n{_ADVICE}, or trust_small_sizes=True if it has no such test"
         constraints += [Constraint(le(least, size), Location(), reason) for size in axes]
-    state: list[str] = []
+    state = [name for name in stored.tensors if name in state_names]
     while True:  # which weights the model changes shows only in lowering it
         outcome, written = _lowered(program, trace, stored, state, constraints, rules)
         if written <= set(state):
@@ -57,14 +70,19 @@ def capture_program(
     requirements = outcome.b.sizes.requirements
     names = naming.argument_names(program)
     guarded = assembly.finished(outcome)
-    needed = needed_state([(assembly, guarded)])
+    needed = needed_state([(assembly, guarded)], state_names)
     module = assembly.module(guarded, requirements, program.call_spec.in_spec, names, None, needed)
-    (module,) = with_free_state_names([module], stored.tensors)
+    if state_names:
+        module = module.with_state_names(state_names)
+    else:
+        (module,) = with_free_state_names([module], stored.tensors)
+    values = stored.values() | {name: (stored.tensors[name], array) for name, array in initial.items()}
+    record = Record(program, values=values, used=values.keys(), written=written)
     stored.shared.keep_watching(module.weights)
     known = {constraint.condition for constraint in constraints}
     others = (each for each in requirements if each.condition not in known)
     constraints += [Constraint(each.condition, Location.parse(each.origin), _GUARDED) for each in others]
-    return _settled(module, trace, constraints, trusted), stored.shared
+    return _settled(module, trace, constraints, trusted), stored.shared, record
 
 
 def _settled(
