@@ -27,7 +27,6 @@ from hlo_export.interface.signature import SEED
 from lowering.ir import Module
 from lowering.ir.names import claim
 
-
 Exports: TypeAlias = Mapping[str, tuple[Request | ProgramRequest, Record]]
 
 
@@ -93,7 +92,9 @@ def _traced(
 
 def _lowered(exports: Exports, traced: Collection[Export]) -> dict[str, Export]:
     """Return the ExportedPrograms, with the tensors that any export writes as state."""
-    programs = {key: (each, record) for key, (each, record) in exports.items() if isinstance(each, ProgramRequest)}
+    programs = {
+        key: (each, record) for key, (each, record) in exports.items() if isinstance(each, ProgramRequest)
+    }
     if not programs:
         return {}
     records = [*(export.record for export in traced), *(record for _, record in programs.values())]

@@ -164,7 +164,9 @@ def _record_of(plan: StatePlan, changed: Iterable[Route]) -> Record:
     for route in (*routes, *changed):
         noted.changed.add_route(snapshot, route)
     noted.in_variables = {
-        name for name in values if any(leads_through(snapshot.route_of(name), each) for each in plan.variables.routes)
+        name
+        for name in values
+        if any(leads_through(snapshot.route_of(name), each) for each in plan.variables.routes)
     }
     noted.written = {*plan.state, *noted.in_variables} & values.keys()
     noted.used = (plan.used & values.keys()) | noted.written

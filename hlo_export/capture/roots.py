@@ -39,7 +39,7 @@ def together(roots: Sequence[Any]) -> Any:
 
 
 def connected(items: Sequence[T], are_linked: Callable[[T, T], bool]) -> list[list[T]]:
-    """Return the groups of several items that are linked, directly or by way of others. Each keeps the order."""
+    """Return the groups of several items that are linked, directly or not, in their order."""
     groups: list[list[T]] = []
     for item in items:
         touched = [group for group in groups if any(are_linked(item, other) for other in group)]

@@ -177,7 +177,23 @@ def _from_code(where: str, name: str) -> LoadedModel:
         raise ExportError(f"{where}:{name} must give a module, (module, args) or (module, args, kwargs)")
     if example and isinstance(example[0], torch.Tensor):
         example[0] = (example[0],)
-    return LoadedModel(model.eval() if isinstance(model, torch.nn.Module) else model, *example)
+    if isinstance(model, torch.nn.Module):
+        _set_to_eval(model)
+    return LoadedModel(model, *example)
+
+
+def _set_to_eval(model: torch.nn.Module) -> None:
+    """`eval` calls `train`, which a model that learns may have made its training step."""
+    parameters = inspect.signature(type(model).train).parameters.values()
+    if not any(
+        each.default is each.empty and each.kind == each.POSITIONAL_OR_KEYWORD and each.name != "mode"
+        for each in list(parameters)[1:]
+    ):
+        model.eval()
+        return
+    model.training = False
+    for child in model.children():
+        child.eval()
 
 
 class TensorsOnly(torch.nn.Module):

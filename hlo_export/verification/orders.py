@@ -29,7 +29,9 @@ def groups(comparisons: Mapping[str, Comparison]) -> list[dict[str, Comparison]]
         is_of_methods = first.artifact.description.shares_state or bool(first.signature.method)
         return is_of_methods and not parts[names[0]].isdisjoint(parts[names[1]])
 
-    found = [{name: comparisons[name] for name in names} for names in connected(list(comparisons), are_linked)]
+    found = [
+        {name: comparisons[name] for name in names} for names in connected(list(comparisons), are_linked)
+    ]
     return [group for group in found if any(each.initial for each in group.values())]
 
 
@@ -46,7 +48,7 @@ def _orders(names: Sequence[str]) -> Iterator[list[str]]:
 
 
 def compare(group: Mapping[str, Comparison]) -> Report:
-    """Return a row for the first wrong call or else the worst, of all the orders that the model gets through."""
+    """Return a row for the first wrong call or else the worst, in orders that the model takes."""
     samples = {name: itertools.cycle(each.samples()) for name, each in group.items()}
     rows = [row for order in _orders(list(group)) for row in _rows(group, order, samples)]
     worst = max(

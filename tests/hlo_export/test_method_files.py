@@ -135,3 +135,18 @@ def test_a_file_does_not_choose_a_method_and_its_text(tmp_path):
     with pytest.raises(ExportError, match="asks to call 'dump'"):
         hlo_export.verify(tmp_path / "net", Writes())
     assert hlo_export.verify(tmp_path / "net", {"dump": Writes().dump}).ok
+
+
+class Trains(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 1)
+
+    def train(self, x):
+        self.weight.data.add_(x)
+
+
+def test_a_training_step_may_be_named_train(tmp_path):
+    methods = "--method", "train", "--method", "forward", "--shape", "x=2", "--shape", "input=2"
+    assert "mixed orders" in run(
+        "export", f"{__name__}:Trains", "-o", tmp_path / "net.tflite", *methods, "--verify"
+    )

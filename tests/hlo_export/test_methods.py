@@ -27,8 +27,8 @@ from tests.harness.methods import (
     Calls,
     Counts,
     Rebinds,
-    Switches,
     ResetsToNone,
+    Switches,
     assert_follows,
     examples,
     shapes,
@@ -368,8 +368,19 @@ class Learner(nn.Module):
 
 def test_what_is_learnt_goes_back_into_the_model():
     model, x = Learner(), torch.randn(6, 4)
-    edge = to_tflite(export_methods(model, {"accumulate": (x,), "update": (), "predict": (x,)}), state="variables")
-    for name in ("update", "accumulate", "accumulate", "predict", "update", "accumulate", "update", "predict"):
+    edge = to_tflite(
+        export_methods(model, {"accumulate": (x,), "update": (), "predict": (x,)}), state="variables"
+    )
+    for name in (
+        "update",
+        "accumulate",
+        "accumulate",
+        "predict",
+        "update",
+        "accumulate",
+        "update",
+        "predict",
+    ):
         args = (torch.randn(6, 4),) if name != "update" else ()
         torch.testing.assert_close(edge[name](*args), getattr(model, name)(*args), atol=1e-4, rtol=1e-3)
     restored = Learner()

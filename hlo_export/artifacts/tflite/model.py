@@ -152,7 +152,7 @@ class TFLiteModel(Artifact):
 
     @property
     def _in_view(self) -> list[str]:
-        """The signatures whose state `state` gives: all, unless they have their own and one dict would mix them."""
+        """The signatures that `state` is about: all, unless one dict would mix up separate states."""
         names = [name for state in self._state.values() for name in state]
         is_whole = self.description.shares_state or (not self.picked and len(set(names)) == len(names))
         return list(self._state) if is_whole else [self._selected]
