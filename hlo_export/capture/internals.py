@@ -39,6 +39,7 @@ FUNCTORCH_FOLDER = "_functorch"
 FOREACH_PREFIX = "_foreach_"  # of `torch._foreach_add` and its kin
 RUN_BACKWARD = "_engine_run_backward"  # the function of `torch.autograd` that starts each backward pass
 MAKE_OPTIMIZER_STATE = "_init_group"  # a method of each of PyTorch's optimisers
+UPDATE_PREFIX = "_single_tensor_"  # of the function that does the work of an optimiser, in its module
 views_by_replay = torch.autograd._force_original_view_tracking  # and not by strides, which stand-ins lack
 # They take `_foreach_` functions for plain tensors, and a loop for stand-ins.
 GRADIENT_CLIPPERS = (

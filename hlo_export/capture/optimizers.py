@@ -6,17 +6,22 @@ state of any other optimiser is carried by `variables.py`.
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import optim
 
-from hlo_export.capture.internals import MAKE_OPTIMIZER_STATE
+from hlo_export.capture import updates
+from hlo_export.capture.internals import MAKE_OPTIMIZER_STATE, UPDATE_PREFIX
+from hlo_export.capture.tracing.call_log import unlogged
+from hlo_export.capture.tracing.signals import running
 from lowering.aten.internals import outside_modes
 
 # These only choose among kernels for the same update, and the plain one needs no ops of its own.
 _KERNEL_FLAGS = ("foreach", "fused")
+_UPDATES: dict[type, Any] = {optim.RAdam: updates.radam, optim.Adafactor: updates.adafactor}
 
 
 @contextlib.contextmanager
@@ -33,7 +38,8 @@ def prepared(optimizer: optim.Optimizer) -> Iterator[None]:
                 for weight in group["params"]:
                     if weight.requires_grad and not optimizer.state.get(weight):
                         _make_state(optimizer, group, weight)
-        yield
+        with _with_own_update(optimizer):
+            yield
     finally:
         for group, settings in groups:
             group.update(settings)
@@ -42,6 +48,27 @@ def prepared(optimizer: optim.Optimizer) -> Iterator[None]:
                 del optimizer.state[weight]
             elif not state[weight]:
                 optimizer.state[weight].clear()
+
+
+@contextlib.contextmanager
+def _with_own_update(optimizer: optim.Optimizer) -> Iterator[None]:
+    """Eager runs keep PyTorch's, so that `verify` compares the two."""
+    own = next((update for kind, update in _UPDATES.items() if isinstance(optimizer, kind)), None)
+    if own is None:
+        yield
+        return
+    module, name = sys.modules[type(optimizer).step.__module__], UPDATE_PREFIX + own.__name__
+    stock = getattr(module, name)
+
+    @unlogged
+    def update(*args: Any, **options: Any) -> None:
+        (stock if running.tracer is None else own)(*args, **options)
+
+    setattr(module, name, update)
+    try:
+        yield
+    finally:
+        setattr(module, name, stock)
 
 
 def _is_stock(optimizer: optim.Optimizer) -> bool:

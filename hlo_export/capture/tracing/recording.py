@@ -39,7 +39,8 @@ class Recording:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._use = tracer.session.autograd
-        self._misjudged: set[Ref] = set()  # memory about whose views autograd may be wrong
+        self._unseen: set[Ref] = set()  # memory with views that autograd does not know of
+        self._guessed: set[Ref] = set()  # memory before and after a call that may or may not copy
         self._operands: set[Tensor] = set()  # the inputs and the state that were not detached first
         self._losses: list[Traced] = []
         self._line = Location()  # of the last backward pass
@@ -57,21 +58,23 @@ class Recording:
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         is_tracked = is_on and (self._use.writes_views or any(x.requires_grad for x in tensors))
         may_copy = is_tracked and name in _MAY_COPY and bool(args) and not self._is_dense(args[0])
-        if may_copy and self._use.writes_views and self._copies(run, args):
-            args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
         roots = {ref.root: ref.writes for ref in map(self._ref, tensors) if ref}
         if is_on and name not in _LEAVE_THE_GRAPH:
             self._operands.update(value for root in roots if (value := root.read()).op is None)
+        if may_copy and (self._copies(run, args) if self._use.writes_views else name == "contiguous"):
+            args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
         with below_autograd(not is_tracked):
             result = run(*args)
         if not self._use.writes_views:
             written = {root for root, count in roots.items() if root.writes != count}
-            if is_tracked and not written.isdisjoint(self._misjudged):
+            if written & self._guessed or (is_tracked and written & self._unseen):
                 self._use.writes_views = True
                 raise NewState
-            if may_copy or (is_on and not is_tracked and name not in _LEAVE_THE_GRAPH):
-                refs = (x.content.ref for x in leaves_of(result) if isinstance(x, Traced))
-                self._misjudged.update(ref.root for ref in refs if ref.parent or may_copy)
+            refs = [x.content.ref for x in leaves_of(result) if isinstance(x, Traced)]
+            if may_copy:
+                self._guessed.update(roots, (ref.root for ref in refs))
+            elif is_on and not is_tracked and name not in _LEAVE_THE_GRAPH:
+                self._unseen.update(ref.root for ref in refs if ref.parent)
         if tensors and result is self._tracer.memory.stand_ins.get(id(tensors[0]), (None, tensors))[1]:
             return tensors[0]  # as `weight.to(dtype)` does, and only the weight itself has a gradient
         return result

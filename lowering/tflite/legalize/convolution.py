@@ -10,11 +10,11 @@ import numpy as np
 
 from lowering.ir import Builder, Op, Tensor, define
 from lowering.tflite.ir import folding
-from lowering.tflite.legalize import depthwise, views, windows
+from lowering.tflite.legalize import depthwise, patches, views, windows
 from lowering.tflite.legalize.emptiness import may_be_empty, on_nonempty
 from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.views import View
-from shape_inference import Size, is_static, maximum, minimum
+from shape_inference import Shape, Size, is_static, maximum, minimum
 from shape_inference.windows import window_count
 
 _WINDOW = ("stride", "low", "high", "dilation")
@@ -33,6 +33,12 @@ def convolution(c: Legalizer, op: Op, x: View, kernel: View) -> View:
         x = c.expand(lambda b, x: b.pad(x, 0, [0] * x.rank, [0] * x.rank, [0, 0, *gaps]), x)
     if x.rank > 4:
         return c.expand(lambda b, x, kernel: _by_planes(b, x, kernel, attributes), x, kernel)
+    if _needs_patches(c, x, kernel):
+        shape = op.results[0].shape
+        if patches.is_kernel_gradient(kernel.shape, shape):
+            return c.expand(lambda b, *both: patches.kernel_gradient(b, *both, shape, attributes), x, kernel)
+        if attributes["groups"] == 1 and is_static(*kernel.shape[2:]):
+            return c.expand(lambda b, *both: patches.convolution(b, *both, shape, attributes), x, kernel)
     if c.keep_nan and depthwise.reads_beyond_window(kernel, attributes["groups"]):
         return c.expand(lambda b, x, kernel: depthwise.in_pieces(b, x, kernel, attributes), x, kernel)
     layout = windows.image_layout(x.rank)
@@ -70,6 +76,11 @@ def convolution(c: Legalizer, op: Op, x: View, kernel: View) -> View:
     else:
         result = e.op(code, [image, filters, bias], shape, **options)
     return View.laid_out(result, layout, op.results[0].shape)
+
+
+def _needs_patches(c: Legalizer, x: View, kernel: View) -> bool:
+    is_computed = kernel.value.is_float and not kernel.value.constant
+    return is_computed and c.e.profile.gathers_rows and not may_be_empty(c, x.shape + kernel.shape)
 
 
 def _slice_or_pad(b: Builder, x: Tensor, axis: int, start: int, length: Size) -> Tensor:
@@ -115,6 +126,8 @@ def conv_transpose(c: Legalizer, op: Op, x: View, weight: View) -> View | None:
     stride = attributes["stride"]
     groups = attributes["groups"]
     low = attributes["low"]
+    if groups == 1 and _needs_patches(c, x, weight) and not may_be_empty(c, shape):
+        return c.expand(lambda b, *both: _transposed_by_patches(b, *both, shape, attributes), x, weight)
     if not (weight.value.constant and is_static(*weight.shape)) or x.rank > 4:
         return None
     by_phase = functools.partial(_phase_kernel, stride=stride, dilation=attributes["dilation"], groups=groups)
@@ -160,6 +173,15 @@ def conv_transpose(c: Legalizer, op: Op, x: View, weight: View) -> View | None:
     if may_be_empty(c, x.shape[:1]):
         return on_nonempty(c, op, formula, x, filters, axes=1)
     return c.expand(formula, x, filters)
+
+
+def _transposed_by_patches(
+    b: Builder, x: Tensor, weight: Tensor, shape: Shape, attributes: Mapping[str, Any]
+) -> Tensor:
+    result = patches.transposed_phases(b, x, weight, shape, attributes)
+    if max(attributes["stride"]) > 1:
+        result = _interleaved(b, result, attributes["stride"], 1)
+    return b.slice(result, [0] * result.rank, shape)
 
 
 def _phase_kernel(

@@ -84,7 +84,17 @@ def waiting_times(b: Context, shape: Sizes, dtype: torch.dtype) -> Tensor:
 
 
 def coin_flips(b: Context, shape: Sizes, probability: Any) -> Tensor:
-    return uniform_floats(b, shape, torch.float32) < b.tensor(probability, torch.float32)
+    """A hash for each element would cost more than the layers around a dropout, so rows and columns share.
+
+    An element is its row's odd number times its column's, plus a second number of its row, modulo 2**32.
+    """
+    probability = b.tensor(probability, torch.float32)
+    if len(shape) < 2:
+        return uniform_floats(b, shape, torch.float32) < probability
+    rows, columns = (b.convert(_bits(b, each), torch.int32) for each in ([*shape[:-1], 2], shape[-1:]))
+    factor, start = (b.slice_axis(rows, rows.rank - 1, i, i + 1) for i in range(2))
+    numbers = (factor * 2 + 1) * (columns * 2 + 1) + start
+    return b.convert(numbers, torch.float32) < b.select(probability < 1, (probability - 0.5) * 2.0**32, 2.0**32)
 
 
 def seeded_rule(*ops: Any) -> Any:
