@@ -15,7 +15,7 @@ from hlo_export.capture.internals import forbid_raw_memory
 from hlo_export.capture.session import Session
 from hlo_export.capture.tracing import loans
 from hlo_export.capture.tracing.fakes import concrete, disagreement
-from hlo_export.capture.tracing.frames import users_line
+from hlo_export.capture.tracing.frames import model_stack, users_line
 from hlo_export.capture.tracing.handlers import InvalidArguments
 from hlo_export.capture.tracing.history import History, Step
 from hlo_export.capture.tracing.instrumentation import is_instrumented
@@ -141,6 +141,10 @@ class Tracer:
         file = frame.f_code.co_filename
         if not is_users(file) and file != GENERATED and not is_instrumented(frame.f_code):
             self.session.watcher.note(frame)
+            # A comprehension or a lambda is a new function each time, which gets its hooks from its maker.
+            for outer in model_stack():
+                if any(each is frame.f_code for each in outer.f_code.co_consts):
+                    self.session.watcher.note(frame := outer)
             raise Retrace
 
     def outside(self, function: Callable[[], Any]) -> Any:

@@ -198,6 +198,7 @@ SCHEDULERS = {
     "exponential": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.8),
     "warm-up": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / 3)),
     "linear": lambda optimizer: lr_scheduler.LinearLR(optimizer, total_iters=3),
+    "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 4),
 }
 
 
