@@ -53,7 +53,11 @@ def minilm(dropout: bool = False) -> tuple[Learner, Batch, Any]:
     net = transformers.AutoModelForSequenceClassification.from_pretrained(name)
     adapters = peft.LoraConfig(task_type="SEQ_CLS", r=8, target_modules=["query", "value"])
     tokens = {0: BATCH, 1: Dim("tokens", min=2, max=256)}
-    batch = torch.randint(2, (8,)), torch.randint(1000, 20000, (8, 128)), torch.ones(8, 128, dtype=torch.int64)
+    batch = (
+        torch.randint(2, (8,)),
+        torch.randint(1000, 20000, (8, 128)),
+        torch.ones(8, 128, dtype=torch.int64),
+    )
     learner = Learner(peft.get_peft_model(net, adapters).train(dropout), torch.optim.AdamW, lr=1e-4)
     return learner, batch, ({0: BATCH}, (tokens, tokens))
 
@@ -126,7 +130,16 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         rows = [measure(case, Path(folder), options.rounds) for case in options.cases]
-    header = ["Step", "LiteRT, ms", "Eager, ms", "Ratio", "LiteRT, MB", "Eager, MB", "Gap in loss", "Conversion, s"]
+    header = [
+        "Step",
+        "LiteRT, ms",
+        "Eager, ms",
+        "Ratio",
+        "LiteRT, MB",
+        "Eager, MB",
+        "Gap in loss",
+        "Conversion, s",
+    ]
     print_table(header, rows)
 
 

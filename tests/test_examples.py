@@ -30,6 +30,9 @@ EXAMPLES = {
     "image_classifier": lambda: hf.ResNetForImageClassification(
         hf.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
     ),
+    "fine_tuning": lambda: hf.ResNetForImageClassification(
+        hf.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1], layer_type="basic")
+    ),
     "sentence_encoder": lambda: hf.BertModel(hf.BertConfig(**LAYERS, intermediate_size=16)),
     "detector": lambda: hf.DetrForObjectDetection(
         hf.DetrConfig(

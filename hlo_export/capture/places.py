@@ -169,6 +169,8 @@ def entries(holder: Any) -> Mapping[Any, Any]:
     if _is_off_limits(type(holder)):
         return {}
     found = attributes_of(holder)
+    if is_a(holder, types.FunctionType) and not is_model_file(holder.__code__.co_filename):
+        return {name: x for name, x in found.items() if not name.startswith("__")}  # a library's own notes
     for name, member in _slots(type(holder)).items():
         with contextlib.suppress(AttributeError):
             found = {**found, name: member.__get__(holder)}

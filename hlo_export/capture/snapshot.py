@@ -70,6 +70,7 @@ class Snapshot:
         Until then the model's TorchScript runs as Python, unless it is to run `as_is`.
         """
         self._is_outermost = within is None
+        self._covers_gradients = with_libraries  # a joined submodule, which has neither, runs no autograd
         self._hidden: list[tuple[Route, Any]] = []  # the iterators, which a call must not advance
         self._model = model
         self._saved: dict[int, tuple[Any, dict[Any, Any]]] = {}  # each holder with its entries, by its id
@@ -222,7 +223,7 @@ class Snapshot:
         self.tensors[name] = tensor
         self._tensor_routes[name] = route
         self._names.setdefault(id(tensor), name)
-        if self._is_outermost and id(tensor) not in self._routes:
+        if self._covers_gradients and id(tensor) not in self._routes:
             self._routes[id(tensor)] = [route]
             self._saved[id(tensor)] = tensor, gradients.entries_of(tensor)
             with without_torch_function():

@@ -29,7 +29,9 @@ def radam(
     **flags: Any,
 ) -> None:
     for tensors in zip(weights, gradients, averages, squares, steps, strict=True):
-        weight, gradient, average, square, step = (torch.view_as_real(x) if x.is_complex() else x for x in tensors)
+        weight, gradient, average, square, step = (
+            torch.view_as_real(x) if x.is_complex() else x for x in tensors
+        )
         gradient = -gradient if maximize else gradient
         step += 1
         if weight_decay and decoupled_weight_decay:

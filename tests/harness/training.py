@@ -67,6 +67,6 @@ def check_training(model, batches=None, shapes=(ROWS, ROWS), on_xla=False, toler
         torch.testing.assert_close(artifact(*batch), model(*batch), rtol=tolerance, atol=tolerance)
     state, learnt = artifact.state, model.state_dict()
     changed = {name: x for name, x in learnt.items() if not torch.equal(x, before["tensors"][name])}
-    got = {name: state[name] for name in changed if name in state or name not in dict(model.named_buffers())}
+    got = {name: state[name] for name in changed if name in state or name in dict(model.named_parameters())}
     torch.testing.assert_close(got, {name: changed[name] for name in got}, rtol=tolerance, atol=tolerance)
     return artifact

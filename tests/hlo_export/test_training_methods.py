@@ -69,7 +69,9 @@ def test_a_prediction_sees_what_was_learnt(state):
 def test_gradients_add_up_over_the_calls_of_one_method_for_another():
     model = Model().eval()
     edge = to_tflite(exported(model, ["accumulate", "descend", "predict"]))
-    check_calls(edge, model, ["descend", "accumulate", "accumulate", "descend", "descend", "accumulate", "predict"])
+    check_calls(
+        edge, model, ["descend", "accumulate", "accumulate", "descend", "descend", "accumulate", "predict"]
+    )
 
 
 def test_a_function_trains_the_model_in_its_closure():

@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
+from torch.optim import lr_scheduler
+
 from lowering.aten.fx.locations import is_users, source_file
 from lowering.ir import Location
 
@@ -36,13 +38,15 @@ def is_our_file(file: str) -> bool:
 @functools.cache
 def is_model_file(file: str) -> bool:
     """Whether code in this file counts as the model's, as that of transformers does and NumPy's does not."""
+    if file == lr_scheduler.__file__:  # it tests and looks up a count, as a model's own code would
+        return True
     if not is_users(file) or file.startswith((*_OURS, *_NUMERICS)):
         return False
     return is_installed(file) or not file.startswith(_STANDARD_LIBRARY)
 
 
 def is_the_users(file: str) -> bool:
-    return is_model_file(file) and not is_installed(file)
+    return is_users(file) and is_model_file(file) and not is_installed(file)
 
 
 def model_stack() -> Iterator[FrameType]:

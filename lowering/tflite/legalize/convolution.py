@@ -36,9 +36,9 @@ def convolution(c: Legalizer, op: Op, x: View, kernel: View) -> View:
     if _needs_patches(c, x, kernel):
         shape = op.results[0].shape
         if patches.is_kernel_gradient(kernel.shape, shape):
-            return c.expand(lambda b, *both: patches.kernel_gradient(b, *both, shape, attributes), x, kernel)
+            return c.expand(lambda b, x, y: patches.kernel_gradient(b, x, y, shape, attributes), x, kernel)
         if attributes["groups"] == 1 and is_static(*kernel.shape[2:]):
-            return c.expand(lambda b, *both: patches.convolution(b, *both, shape, attributes), x, kernel)
+            return c.expand(lambda b, x, y: patches.convolution(b, x, y, shape, attributes), x, kernel)
     if c.keep_nan and depthwise.reads_beyond_window(kernel, attributes["groups"]):
         return c.expand(lambda b, x, kernel: depthwise.in_pieces(b, x, kernel, attributes), x, kernel)
     layout = windows.image_layout(x.rank)
@@ -127,7 +127,7 @@ def conv_transpose(c: Legalizer, op: Op, x: View, weight: View) -> View | None:
     groups = attributes["groups"]
     low = attributes["low"]
     if groups == 1 and _needs_patches(c, x, weight) and not may_be_empty(c, shape):
-        return c.expand(lambda b, *both: _transposed_by_patches(b, *both, shape, attributes), x, weight)
+        return c.expand(lambda b, x, y: _transposed_by_patches(b, x, y, shape, attributes), x, weight)
     if not (weight.value.constant and is_static(*weight.shape)) or x.rank > 4:
         return None
     by_phase = functools.partial(_phase_kernel, stride=stride, dilation=attributes["dilation"], groups=groups)

@@ -36,7 +36,11 @@ def _patches(b: Builder, x: Tensor, counts: Shape, steps: Sequence[int], offsets
 
     One gather copies them, a pixel's channels at a time.
     """
-    if all(list(each) == [0] for each in offsets) and b.sizes.same_shape(counts, x.shape[2:]) and max(steps) == 1:
+    if (
+        all(list(each) == [0] for each in offsets)
+        and b.sizes.same_shape(counts, x.shape[2:])
+        and max(steps) == 1
+    ):
         return b.unsqueeze(_pixels(b, x), 2)
     low, high = [max(-min(each), 0) for each in offsets], []
     for size, count, step, each in zip(x.shape[2:], counts, steps, offsets, strict=True):
@@ -75,7 +79,9 @@ def is_kernel_gradient(kernel: Shape, result: Shape) -> bool:
     return not is_static(*kernel[2:]) or math.prod(kernel[2:]) > math.prod(result[2:])
 
 
-def kernel_gradient(b: Builder, x: Tensor, grad: Tensor, shape: Shape, attributes: Mapping[str, Any]) -> Tensor:
+def kernel_gradient(
+    b: Builder, x: Tensor, grad: Tensor, shape: Shape, attributes: Mapping[str, Any]
+) -> Tensor:
     """Return a convolution of that `shape` for which `is_kernel_gradient` holds.
 
     In the layer's terms `x` is [C / groups, groups * N, *spatial], `grad` is [O, N, *windows], and the result
@@ -118,7 +124,9 @@ def transposed_phases(
 ) -> Tensor:
     """Return each phase of the stride of a transposed convolution of that `shape`, as further channels."""
     stride, kernel = attributes["stride"], weight.shape[2:]
-    counts = tuple(b.sizes.simplify(ceildiv(size, step)) for size, step in zip(shape[2:], stride, strict=True))
+    counts = tuple(
+        b.sizes.simplify(ceildiv(size, step)) for size, step in zip(shape[2:], stride, strict=True)
+    )
     by_tap = b.move_axis(b.reshape(weight, [*weight.shape[:2], product(kernel)]), 2, 0)
     reach = _offsets(kernel, attributes["dilation"], attributes["low"])  # from a pixel of `x` into the result
     phases = []

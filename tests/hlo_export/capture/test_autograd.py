@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -110,6 +112,12 @@ class Written(Learner):
 @pytest.mark.parametrize("scores", FORWARDS)
 def test_the_gradient_follows_the_forward_pass(scores):
     check_training(Written(scores))
+
+
+def test_a_model_holds_the_function_that_checkpoints():
+    model = Written(lambda self, x: self.recompute(self.net, x))
+    model.recompute = functools.partial(checkpoint, use_reentrant=False)
+    check_training(model)
 
 
 def test_the_hooks_of_weights_and_of_layers_run():

@@ -198,11 +198,12 @@ SCHEDULERS = {
     "exponential": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.8),
     "warm-up": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / 3)),
     "linear": lambda optimizer: lr_scheduler.LinearLR(optimizer, total_iters=3),
+    "milestones": lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [1, 3]),
     "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 4),
 }
 
 
-@pytest.mark.sampled(one_in=5)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_a_scheduler_goes_on_from_call_to_call(name):
     model = Learner(scheduled, OPTIMIZERS["adam" if name == "warm-up" else "momentum"])

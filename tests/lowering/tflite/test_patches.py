@@ -44,7 +44,9 @@ def test_a_convolution_and_its_gradients_with_a_kernel_that_is_an_input(name, is
     sizes = [(2, 12, 13, 7), (1, 5, 5, 5), (3, 16, 16, 16), (3, 6, 11, 8)][: 4 if is_dynamic else 1]
     images = [torch.randn(batch, 4, *sides[:rank]) for batch, *sides in sizes]
     axes = {0: Dim("batch", min=1, max=3)} | {2 + i: Dim(f"side{i}", min=5, max=16) for i in range(rank)}
-    program = export_to_stablehlo(model, (images[0], kernel), dynamic_shapes=(axes if is_dynamic else None, None))
+    program = export_to_stablehlo(
+        model, (images[0], kernel), dynamic_shapes=(axes if is_dynamic else None, None)
+    )
     edge = to_tflite(program)
     for x in images:
         for ours, wanted in zip(edge(x, kernel), model(x, kernel), strict=True):

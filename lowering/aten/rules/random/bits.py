@@ -94,7 +94,9 @@ def coin_flips(b: Context, shape: Sizes, probability: Any) -> Tensor:
     rows, columns = (b.convert(_bits(b, each), torch.int32) for each in ([*shape[:-1], 2], shape[-1:]))
     factor, start = (b.slice_axis(rows, rows.rank - 1, i, i + 1) for i in range(2))
     numbers = (factor * 2 + 1) * (columns * 2 + 1) + start
-    return b.convert(numbers, torch.float32) < b.select(probability < 1, (probability - 0.5) * 2.0**32, 2.0**32)
+    return b.convert(numbers, torch.float32) < b.select(
+        probability < 1, (probability - 0.5) * 2.0**32, 2.0**32
+    )
 
 
 def seeded_rule(*ops: Any) -> Any:
