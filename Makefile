@@ -4,7 +4,7 @@ NEWEST_PYTHONS ?= python3.12 python3.14
 ENVS ?= .venvs
 PEER ?= HEAD
 
-BENCHMARKS := tflite xla forms start dynamic quantization generation imported
+BENCHMARKS := tflite xla forms start dynamic quantization generation imported training
 NAME := $(BENCHMARKS)
 
 DEV := $(ENVS)/dev
@@ -123,6 +123,9 @@ bench/start: $(DEV)/ready
 bench/dynamic: $(ENVS)/vision/ready
 	$(ENVS)/vision/bin/python -m benchmarks.dynamic_export
 	$(ENVS)/vision/bin/python -m benchmarks.suppression
+
+bench/training: $(ENVS)/vision/ready
+	OMP_NUM_THREADS=1 $(ENVS)/vision/bin/python -m benchmarks.training
 
 bench/export: $(DEV)/ready
 	rm -rf build/peer && mkdir -p build/peer && git archive $(PEER) | tar -x -C build/peer

@@ -16,6 +16,8 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if "```python\n" in page.read_text()
 ]
+# The one that is left out needs timm, so tests/vision runs it.
+SCRIPTS = [script for script in sorted(ROOT.glob("examples/*.py")) if script.stem != "fine_tuning"]
 WORDS = ["?", *"The shape of things to come A dog runs are is".split()]
 LAYERS = {
     "vocab_size": 60,
@@ -29,9 +31,6 @@ EXAMPLES = {
     "web_page": None,
     "image_classifier": lambda: hf.ResNetForImageClassification(
         hf.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
-    ),
-    "fine_tuning": lambda: hf.ResNetForImageClassification(
-        hf.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1], layer_type="basic")
     ),
     "sentence_encoder": lambda: hf.BertModel(hf.BertConfig(**LAYERS, intermediate_size=16)),
     "detector": lambda: hf.DetrForObjectDetection(
@@ -56,7 +55,7 @@ def test_snippets(page, tmp_path, monkeypatch):
     assert runpy.run_path(str(script))
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda example: example.stem)
+@pytest.mark.parametrize("example", SCRIPTS, ids=lambda example: example.stem)
 def test_examples(example, tmp_path, monkeypatch, capsys):
     if make := EXAMPLES[example.stem]:
         make().save_pretrained(tmp_path)
