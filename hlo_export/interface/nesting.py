@@ -214,10 +214,23 @@ def unflatten(tree: Tree, values: Sequence[Any], like: Any = _ABSENT) -> Any:
     if kind is not None and kind not in pytree_nodes() and has_only_attributes(kind):
         return with_attributes(kind, by_key)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{**{f.name: None for f in dataclasses.fields(kind) if _is_required(f)}, **by_key})
+        return _dataclass(kind, by_key)
     if tree.get("tuple"):
         return named_tuple(tree["type"].rpartition(".")[2], tuple(map(str, keys)))(*children)
     return collections.OrderedDict(by_key) if kind is collections.OrderedDict else by_key
+
+
+def _dataclass(kind: type, by_key: dict[Any, Any]) -> Any:
+    fields = dataclasses.fields(kind)
+    given = {field.name: None for field in fields if _is_required(field)} | by_key
+    if not issubclass(kind, collections.OrderedDict):
+        return kind(**given)
+    # As with transformers' results, the model may have set some entries later, which puts them last.
+    result = kind(**{field.name: given[field.name] for field in fields if field.name in given})
+    for key, value in by_key.items():
+        result[key] = value
+        result.move_to_end(key)
+    return result
 
 
 def _is_required(field: dataclasses.Field[Any]) -> bool:

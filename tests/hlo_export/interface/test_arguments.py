@@ -90,6 +90,21 @@ def test_a_registered_class_goes_in_and_comes_out_as_itself():
             run(Cache(ONES, 3))
 
 
+def test_entries_that_are_set_later_keep_their_places_in_a_result():
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+
+    def model(x):
+        result = outputs.BaseModelOutputWithPooling(last_hidden_state=x, hidden_states=(x + 1,))
+        result.pooler_output = x + 2
+        result["extra"] = x + 3
+        return result
+
+    for run in in_each_form(Function(model), ONES):
+        got, wanted = run(ONES), model(ONES)
+        assert type(got) is type(wanted)
+        torch.testing.assert_close(got.to_tuple(), wanted.to_tuple())
+
+
 def test_verify_takes_a_class_whose_context_is_an_object():
     assert in_each_form(Function(lambda cache: cache.step(cache.keys)), Cache(ONES, torch.sin))[
         0
