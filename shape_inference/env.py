@@ -54,6 +54,7 @@ class SizeEnv:
         self._ranges: dict[str, Interval] = {}
         self._proved: dict[Condition, bool] = {}
         self._simplified: dict[Size, Size] = {}
+        self._at_example: dict[Size, int | None] = {}
         for dim in dims:
             self.declare(dim)
 
@@ -72,11 +73,13 @@ class SizeEnv:
         self._ranges = dict(saved._ranges)
         self._proved = dict(saved._proved)
         self._simplified = dict(saved._simplified)
+        self._at_example = {}
 
     def declare(self, dim: DimRange) -> Size:
         """Add a symbol, or narrow the range of a known one."""
         self.dims[dim.name] = dim
         self._ranges[dim.name] = dim.span
+        self._at_example = {}
         self._forget_failures()
         return symbol(dim.name)
 
@@ -104,7 +107,10 @@ class SizeEnv:
 
     def example(self, size: Size) -> int | None:
         """`size` for the example inputs, or None if it depends on their values."""
-        return None if self.depends_on_values(names_in(size)) else evaluate(size, self.examples)
+        if size not in self._at_example:
+            is_unknown = self.depends_on_values(names_in(size))
+            self._at_example[size] = None if is_unknown else evaluate(size, self.examples)
+        return self._at_example[size]
 
     def typical(self, size: Size) -> int | None:
         """`size` where each Dim is halfway, by ratio, from its example to its max. For estimates of cost."""

@@ -61,6 +61,8 @@ def simplified(b: Builder, op: Op, dtype: np.dtype, shape: Shape) -> Tensor | No
         return b.full(shape, value, dtype)
     if op.name == "select" and (value := splat_value(x)) is not None:
         return op.operands[1 if value else 2]
+    if op.name == "reduce" and dtype == BOOL and all(x.shape[axis] == 1 for axis in attributes["axes"]):
+        return b.reshape(x, shape)  # so that `any` and `all` of one flag are one test
     if not shape and (number := _folded(op)) is not None:
         return b.constant(number, dtype)
     if x.op is not None and x.op.name == op.name:
