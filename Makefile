@@ -3,6 +3,8 @@ PYTHON ?= python3
 NEWEST_PYTHONS ?= python3.12 python3.14
 ENVS ?= .venvs
 PEER ?= HEAD
+SEED ?= 0
+COUNT ?= 80
 
 BENCHMARKS := tflite xla forms start dynamic quantization generation imported training
 NAME := $(BENCHMARKS)
@@ -15,7 +17,7 @@ export PJRT_DEVICE := CPU
 
 .PHONY: help demo format lint test test-all conformance coverage bench models test-generated test-models test-vision
 .PHONY: test-gpu test-quantization test-iree test-xla test-tensorflow test-fuzz test-converter test-oldest-litert
-.PHONY: test-packaging test-versions
+.PHONY: sweep test-packaging test-versions
 
 help: ## List these targets
 	@awk -F ':.* ## ' '/^[a-z-]+:.* ## / { printf "%-20s%s\n", $$1, $$2 }' Makefile
@@ -56,6 +58,9 @@ test-vision: $(ENVS)/vision/ultralytics ## Run torchvision's ops and stock visio
 
 models: $(ENVS)/vision/ultralytics ## Rewrite the table in docs/models.md
 	OMP_NUM_THREADS=1 $(ENVS)/vision/bin/python -m tests.vision.table docs/models.md
+
+sweep: $(ENVS)/vision/ready ## Convert a sample of transformers' model types, of SEED= and COUNT=
+	OMP_NUM_THREADS=1 $(ENVS)/vision/bin/python -m tests.architectures.sweep --seed $(SEED) --count $(COUNT)
 
 test-gpu: $(DEV)/ready ## Run the rule tables and random chains of ops on LiteRT's GPU accelerator
 	OMP_NUM_THREADS=1 $(DEV)/bin/python -m pytest -q -n 2 -m "" tests/lowering/tflite/gpu

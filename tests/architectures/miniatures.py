@@ -128,14 +128,21 @@ class Miniature:
     def _images(self, n):
         if not {"grid_thw", "image_grid_thw"} & self._parameters.keys():
             views = [2] * self._is_transposed  # a pair, tiles or a video
-            pixels = torch.randn(n["batch"], *views, self._setting("num_channels", 3), n["height"], n["width"])
+            pixels = torch.randn(
+                n["batch"], *views, self._setting("num_channels", 3), n["height"], n["width"]
+            )
             images = {"pixel_values": pixels, "image_sizes": torch.tensor([pixels.shape[-2:]] * n["batch"])}
         else:
             merged = self._setting("spatial_merge_size", 2)
             grid = torch.tensor([[1, merged * n["rows"], merged * n["columns"]]] * n["batch"])
             features = 3 * self._setting("temporal_patch_size", 1) * self._setting("patch_size", 14) ** 2
             patches = torch.randn(int(grid.prod(1).sum()), features)
-            images = {"pixel_values": patches, "hidden_states": patches, "grid_thw": grid, "image_grid_thw": grid}
+            images = {
+                "pixel_values": patches,
+                "hidden_states": patches,
+                "grid_thw": grid,
+                "image_grid_thw": grid,
+            }
         return {name: value for name, value in images.items() if name in self._parameters}
 
     def _text(self, n, media, medium):

@@ -52,7 +52,9 @@ def _declared(miniature):
                     is_own = axis not in axes and shapes[axis] == probes[1]
                     axes[axis] = (step * dim if step > 1 else dim) if is_own else Dim.DYNAMIC(max=4096)
                 break
-    return ranges, {key: {i: dim for (name, i), dim in axes.items() if name == key} or None for key in example}
+    return ranges, {
+        key: {i: dim for (name, i), dim in axes.items() if name == key} or None for key in example
+    }
 
 
 def _difference(got, wanted):
