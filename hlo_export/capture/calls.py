@@ -16,10 +16,11 @@ from hlo_export.capture.session import Session
 from hlo_export.capture.snapshot import Contents, reachable
 from hlo_export.capture.state import CallState, StatePlan
 from hlo_export.capture.submodules import call_joined
-from hlo_export.capture.tracing import deferred, loans
+from hlo_export.capture.tracing import deferred, loans, parts
 from hlo_export.capture.tracing.history import Step, memory_order
 from hlo_export.capture.tracing.numbers import Int
 from hlo_export.capture.tracing.path import Path
+from hlo_export.capture.tracing.provisional import Provisional, give_up
 from hlo_export.capture.tracing.signals import Refusal, Retrace
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.tracer import Tracer
@@ -43,8 +44,10 @@ class Caller:
         tracer = Tracer(path, self.session)
         try:
             return self._call(tracer)
-        except Exception:
+        except Exception as error:
             path.end_probe(came_out=True)
+            if path.provisional_lines and isinstance(error, TypeError):  # C code has met a stand-in
+                give_up(tracer, path.provisional_lines)
             if tracer.memory.faults:  # what followed ran on made-up sizes
                 raise Refusal(tracer.failure()) from None
             raise
@@ -52,6 +55,8 @@ class Caller:
             self.session.snapshot.restore()
             if self.session.instrument_what_ran():
                 raise Retrace
+            if path.part_loop and not isinstance(tracer.signal, Retrace):  # it has not run to its end
+                path.part_loop.first.read()
 
     def _call(self, tracer: Tracer) -> Outcome:
         b = tracer.b
@@ -69,6 +74,7 @@ class Caller:
         b.end_probe()
         loans.take_writes(tracer)
         tracer.log("return", trees.leaves(result), ())
+        result = parts.for_output(result) if b.provisional_lines else result
         outputs, structure = trees.flatten(_with_plain_sizes(result))
         try:
             tracer.memory.used_faults.update(*(x.content.faults for x in outputs if isinstance(x, Traced)))
@@ -123,14 +129,17 @@ class Caller:
         return [*map(snapshot.current, self.plan.names), *pytree.tree_leaves(carried)]
 
     def _described(self, tracer: Tracer, value: Any) -> Change:
-        parts = list(reachable(value, self.session.snapshot))
+        found = list(reachable(value, self.session.snapshot))
+        for each in found:
+            if isinstance(each, Provisional):
+                each.read()
         is_table = isinstance(value, Contents) and isinstance(value.value, dict)
         in_keys = deferred.nested_members(list(value.value)) if is_table else ()
         keys = [x for x in in_keys if isinstance(x, Int) and x.size.is_Symbol]  # which an entry may depend on
-        is_fed = any(isinstance(x, Unknown) for x in parts) or depends_on_values(tracer, parts, given=keys)
-        unwritten = [x for x in parts if not (isinstance(x, Traced) and x.content.ref.root.written)]
-        is_workspace = is_fed and len(unwritten) < len(parts) and not depends_on_values(tracer, unwritten)
-        plain = tuple(x for x in parts if type(x) in PLAIN and not tracer.texts.is_unresolved(x))
+        is_fed = any(isinstance(x, Unknown) for x in found) or depends_on_values(tracer, found, given=keys)
+        unwritten = [x for x in found if not (isinstance(x, Traced) and x.content.ref.root.written)]
+        is_workspace = is_fed and len(unwritten) < len(found) and not depends_on_values(tracer, unwritten)
+        plain = tuple(x for x in found if type(x) in PLAIN and not tracer.texts.is_unresolved(x))
         return Change(value, is_fed, is_workspace, plain)
 
 

@@ -4,6 +4,7 @@ import ast
 import collections
 import dataclasses
 import functools
+import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -18,8 +19,25 @@ from lowering.ir.calling import IGNORED
 
 NUMBER_KINDS = {"int": int, "float": float, "bool": bool}
 _BUILTIN = {"builtins.tuple": tuple, "builtins.list": list, "builtins.dict": dict}
+_SPLIT_TYPES = {"hlo_export.split_list": False, "hlo_export.split_tuple": True}
 _LONGEST_CONTEXT = 1 << 16
 _ABSENT = object()
+
+
+@dataclasses.dataclass
+class Split:
+    """A list of tensors whose number varies. It travels as their lengths, and them joined along `axis`."""
+
+    joined: Any
+    lengths: Any
+    axis: int
+    is_tuple: bool
+
+    def parts(self) -> Sequence[Any]:
+        ends = list(itertools.accumulate(self.lengths.tolist(), initial=0))
+        before = (slice(None),) * min(self.axis, self.joined.ndim)
+        parts = [self.joined[*before, start:end] for start, end in itertools.pairwise(ends)]
+        return tuple(parts) if self.is_tuple else parts
 
 
 def _plain(value: Any) -> Any:
@@ -65,6 +83,10 @@ def _open(value: Any) -> tuple[list[Any] | None, Any]:
 def container(kind: type, context: Any, children: list[Tree]) -> Tree:
     if isinstance(context, Form):
         kind, context = context.kind, context.keys
+    if kind is Split:
+        axis, is_tuple = context
+        name = list(_SPLIT_TYPES)[is_tuple]
+        return {"type": name, "keys": ["joined", "lengths", "axis"], "children": [*children, constant(axis)]}
     keys = _keys_of(kind, context, len(children))
     tree: Tree = {"type": _type_name(kind), "keys": keys, "children": children}
     if keys and issubclass(kind, tuple):
@@ -201,6 +223,8 @@ def unflatten(tree: Tree, values: Sequence[Any], like: Any = _ABSENT) -> Any:
     if type(like) not in pytree_nodes() and _type_name(type(like)) == tree["type"] and fields_of(like):
         by_key = dict(zip(keys, children, strict=True))
         return with_fields(like, {key: by_key[_plain(key)] for key in fields_of(like) or ()})
+    if tree["type"] in _SPLIT_TYPES and keys == ["joined", "lengths", "axis"]:
+        return Split(*children, _SPLIT_TYPES[tree["type"]]).parts()  # type: ignore[call-arg]
     kind: Any = _BUILTIN.get(tree["type"]) or _loaded_class(tree["type"])
     if kind is not None and _is_custom(kind):
         context = _open(like)[1] if type(like) is kind else _literal(tree.get("context"))

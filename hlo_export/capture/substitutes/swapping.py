@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hlo_export.capture.patches import Patches
-from hlo_export.capture.substitutes import boxes, roi_heads
+from hlo_export.capture.substitutes import boxes, patch_grids, roi_heads
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
 from lowering.aten.fx.locations import GENERATED
@@ -26,6 +26,7 @@ class Substitute:
     names: Sequence[str]  # the function, and then the helpers whose work the substitute also does
     fingerprints: Collection[str]  # of the versions that it was compared with
     function: Callable[..., Any]
+    needs_trace: bool = True  # otherwise the export's eager runs call it too, and stop at the same checks
 
 
 SUBSTITUTES = [
@@ -49,6 +50,36 @@ SUBSTITUTES = [
     ),
     Substitute("ultralytics.utils.nms", ["TorchNMS.nms"], {"979dbd4accd7"}, boxes.nms),
 ]
+
+
+# These take the place of code that they know, and leave any other version to be traced as it is.
+_VISION_UTILS = "transformers.vision_utils"
+_OPTIONAL = [
+    Substitute(
+        _VISION_UTILS,
+        ["get_vision_position_ids"],
+        {"3c152a7b8369"},
+        patch_grids.patch_positions,
+        needs_trace=False,
+    ),
+    Substitute(
+        _VISION_UTILS,
+        ["get_vision_window_index"],
+        {"7eceaf07cf19"},
+        patch_grids.window_order,
+        needs_trace=False,
+    ),
+]
+# Many of transformers' models have a copy of these methods.
+_MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
+_ROPE_METHODS = ("get_rope_index", "get_vision_position_ids")
+_ROPE_INDICES: dict[str, Callable[..., Any]] = {
+    "5b288839966b": functools.partial(patch_grids.rope_index, variant="whole"),
+    "b68d3f01883c": functools.partial(patch_grids.rope_index, variant="frames"),
+    "5ed66614bcf3": functools.partial(patch_grids.rope_index, variant="frames"),
+    "d9c4549c768b": functools.partial(patch_grids.rope_index, variant="merged"),
+    "b061f6a24392": patch_grids.timed_rope_index,
+}
 
 
 def fingerprint(source: str, names: Sequence[str]) -> str:
@@ -87,6 +118,8 @@ def _code_for(
 
     @unlogged
     def call(*args: Any, **kwargs: Any) -> Any:
+        if not substitute.needs_trace:
+            return substitute.function(*args, **kwargs)
         traced = next((x for x in leaves_of((args, kwargs)) if isinstance(x, Traced)), None)
         if traced is None:  # as from another thread
             return stock(*args, **kwargs)
@@ -104,8 +137,20 @@ def _code_for(
     return _forward.__code__.replace(co_consts=constants, co_filename=GENERATED)
 
 
+def optional_substitutes() -> list[Substitute]:
+    found = [each for each in _OPTIONAL if each.module in sys.modules]
+    for module in [name for name in list(sys.modules) if _MODELS.fullmatch(name)]:
+        for name, owner in list(vars(sys.modules[module]).items()):
+            if isinstance(owner, type) and _ROPE_METHODS[0] in vars(owner):
+                names = [f"{name}.{method}" for method in _ROPE_METHODS]
+                found += [Substitute(module, names, {key}, each) for key, each in _ROPE_INDICES.items()]
+    return [
+        each for each in found if _fingerprint_of(sys.modules[each.module], *each.names) in each.fingerprints
+    ]
+
+
 def patch(patches: Patches) -> None:
-    for substitute in SUBSTITUTES:
+    for substitute in (*SUBSTITUTES, *optional_substitutes()):
         try:
             module = sys.modules[substitute.module]
             function = operator.attrgetter(substitute.names[0])(module)

@@ -19,6 +19,7 @@ import torch
 
 from hlo_export.capture.internals import CONTROL_FLOW_FOLDER, GRADIENT_CLIPPERS
 from hlo_export.capture.tracing.frames import model_stack, users_line
+from hlo_export.capture.tracing.provisional import Provisional
 from lowering.aten.refs import leaves_of
 from lowering.ir import Location
 from shape_inference import Condition, Shape, evaluate, names_in
@@ -27,6 +28,7 @@ from shape_inference.conditions import condition_names, holds
 Point = Mapping[str, int]
 
 ANY: Any = type("Any", (), {"__repr__": lambda self: "..."})()  # what the trace knows only at run time
+SEVERAL: Any = object()  # any number of arguments
 STOP: Any = object()  # the trace got no further
 
 _COMPARED = (type(None), bool, int, float, complex, str, torch.dtype, type(Ellipsis))
@@ -100,6 +102,8 @@ class Recorder:
                 return ANY
             identity = ("held", id(value)) if id(value) in self._held else self.identity(value)
             return TensorUse(identity, value.dtype, tuple(value.shape))
+        if isinstance(value, Provisional):
+            return SEVERAL
         if isinstance(value, np.generic):
             return value.item()
         return value if type(value) in _COMPARED else ANY
@@ -197,6 +201,8 @@ class Comparison:
         return position + 1
 
     def _are_alike(self, traced: Call, eager: Call) -> bool:
+        if any(each is SEVERAL for each in traced.arguments):
+            return traced.name == eager.name
         if (traced.name, len(traced.arguments)) != (eager.name, len(eager.arguments)):
             return False
         return all(map(self._is_alike, traced.arguments, eager.arguments))

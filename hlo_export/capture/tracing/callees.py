@@ -22,7 +22,7 @@ import torch
 
 from hlo_export.capture.internals import CHECK_PREFIX, SUBMODULE_TABLE, torch_assert
 from hlo_export.capture.places import MEMOISED
-from hlo_export.capture.tracing import deferred, keys, memoised, randomness
+from hlo_export.capture.tracing import deferred, keys, literals, memoised, numpy_calls, randomness
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.frames import is_model_file, is_our_file
 from hlo_export.capture.tracing.numbers import Number, plain
@@ -102,10 +102,16 @@ def replacement(tracer: Tracer, callee: Any) -> Any:
         return functools.partial(_call_ordering, tracer, callee)
     if _is_method(callee, str, "format") and _PADDED_FIELD.search(callee.__self__):
         return functools.partial(tracer.texts.format, callee.__self__)
+    if tracer.b.part_loop and _is_method(callee, list, "append"):
+        return lambda item: callee(tracer.b.part_loop.adding(callee.__self__, item))
     if _is_numeric(callee):
         return functools.partial(_call_numeric, tracer, callee)
     if type(callee) is functools.partial:
         return functools.partial(replacement(tracer, callee.func), *callee.args, **callee.keywords)
+    if literals.is_legacy_constructor(callee):
+        return functools.partial(
+            literals.legacy_tensor, callee, functools.partial(_call_opaque, tracer, callee)
+        )
     if callee is eval:
         return functools.partial(_eval, tracer)
     if callee is torch.cond:
@@ -140,8 +146,8 @@ def _call_opaque(tracer: Tracer, callee: Any, /, *args: Any, **kwargs: Any) -> A
         or getattr(callee, "__module__", "") == "logging"
     ):
         return callee(*(0 if isinstance(x, Unknown) else x for x in args), **kwargs)
-    if (unknown := deferred.find_unknown(args, kwargs, owner)) is not None:
-        return unknown.passed_to(callee, kwargs)
+    if (unknown := deferred.unknown_argument(callee, [*args, *kwargs.values(), owner])) is not None:
+        return unknown.passed_to(callee, kwargs, args)
     if isinstance(owner, (str, list, tuple, set, frozenset)):
         owner = deferred.with_plain_keys(tracer, deferred.settled(tracer, owner))
         callee = getattr(owner, callee.__name__)
@@ -194,6 +200,8 @@ def _call_ordering(tracer: Tracer, callee: Any, /, *args: Any, **options: Any) -
 
 def _call_numeric(tracer: Tracer, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function of NumPy or of Python's library. If it cannot take stand-ins, it gets plain numbers."""
+    if numpy_calls.takes(callee, args, kwargs):
+        return numpy_calls.call(tracer, callee, args, kwargs)
     try:
         if tracer.has_deferred:
             return _call_opaque(tracer, callee, *args, **kwargs)

@@ -7,7 +7,7 @@ exist only once `Tracer.has_deferred` is set, so a model that has none pays noth
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -43,15 +43,22 @@ def find_unknown(*values: Any) -> Unknown | None:
     return next((x for x in nested_members(values) if isinstance(x, Unknown)), None)
 
 
+def unknown_argument(function: Any, arguments: Sequence[Any]) -> Unknown | None:
+    """Return one that a function without hooks may look at."""
+    found = (x for x in nested_members(tuple(arguments)) if isinstance(x, Unknown))
+    return next((x for x in found if x.is_seen_by(function, arguments)), None)
+
+
 def unknown_entry(container: Any) -> Unknown | None:
     """Return what stands for the length and each item of a container, if those are not known."""
-    return next((each.entry() for each in members(container) if isinstance(each, Unknown)), None)
+    unknown = (each for each in members(container) if isinstance(each, Unknown) and each.hides_length)
+    return next((each.entry() for each in unknown), None)
 
 
 def read_if_unknown(value: Any) -> None:
     """Read `value` if it is unknown, or is a container whose length or keys are."""
     for each in (value, *members(value)):
-        if isinstance(each, Unknown):
+        if isinstance(each, Unknown) and each.hides_length:
             each.read()
 
 

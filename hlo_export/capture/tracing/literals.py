@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from hlo_export.capture.tracing.call_log import unlogged
+from hlo_export.capture.tracing.provisional import Provisional
 from hlo_export.capture.tracing.tensors import Traced
 from lowering.aten.internals import SYMBOLIC_NUMBERS
 from lowering.aten.promotion import result_type
@@ -19,6 +22,23 @@ if TYPE_CHECKING:
 
 def is_symbolic(*values: Any) -> bool:
     return any(isinstance(x, SYMBOLIC_NUMBERS) for x in leaves_of(values))
+
+
+def is_legacy_constructor(callee: Any) -> bool:
+    return callee is torch.Tensor or (type(callee) is type(torch.FloatTensor) and not callee.is_cuda)
+
+
+@unlogged
+def legacy_tensor(callee: Any, otherwise: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.FloatTensor([n])` and its kin, which no mode sees. A `torch.Size` there is a shape."""
+    is_data = (
+        len(args) == 1 and not kwargs and (type(args[0]) in (list, tuple) or isinstance(args[0], Provisional))
+    )
+    if not is_data or not any(isinstance(x, (Provisional, *SYMBOLIC_NUMBERS)) for x in leaves_of(args)):
+        return otherwise(*args, **kwargs)
+    return torch.as_tensor(
+        args[0], dtype=torch.get_default_dtype() if callee is torch.Tensor else callee.dtype
+    )
 
 
 def _dtype_of(tracer: Tracer, x: Any) -> torch.dtype:

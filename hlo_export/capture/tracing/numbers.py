@@ -7,27 +7,27 @@ import functools
 import math
 import operator
 import sys
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy
 import torch
+from bytecode import BinaryOp
 
-from hlo_export.capture.tracing import reals
+from hlo_export.capture.tracing import parts, reals
+from hlo_export.capture.tracing.bools import Bool, Flag
 from hlo_export.capture.tracing.frames import is_model_file
+from hlo_export.capture.tracing.number_base import Number, is_number, kind_of, plain
 from hlo_export.capture.tracing.reals import formula
 from hlo_export.capture.tracing.watcher import paused
-from lowering.aten.fx.locations import is_ours, is_users
+from lowering.aten.fx.locations import is_users
 from lowering.aten.internals import SYMBOLIC_NUMBERS, expression_of
 from lowering.aten.numbers.operations import compute_on_arrays
-from lowering.aten.numbers.proxies import KINDS
 from lowering.aten.numbers.symbols import NotASize
 from shape_inference import (
-    Condition,
     Size,
-    all_of,
-    any_of,
     evaluate,
     floordiv,
     format_size,
@@ -37,12 +37,13 @@ from shape_inference import (
     mod,
     names_in,
     ne,
-    negate,
 )
 from shape_inference.conditions import COMPARISONS
 
 if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
+
+__all__ = ["Bool", "Extreme", "Flag", "Float", "Int", "Number", "as_float", "combine", "kind_of", "plain"]
 
 _RELATIONS = {"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "gt": sympy.Gt, "ge": sympy.Ge}
 _ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
@@ -56,115 +57,8 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Any]] = {
 }
 _ON_FLOATS = {"add": "Add", "mul": "Mul", "truediv": "FloatTrueDiv", "pow": "FloatPow", "mod": "PythonMod"}
 _ON_FLOATS |= {"floordiv": "FloorDiv", "max": "Max", "min": "Min"}
-_UFUNCS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow"}
-_UFUNCS |= {"floor_divide": "floordiv", "remainder": "mod", "maximum": "max", "minimum": "min", "equal": "eq"}
-_UFUNCS |= {"not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
-_KEY_HASH = hash("a key that is equal to no plain one")
+_INPLACE_MULTIPLY = BinaryOp.INPLACE_MULTIPLY
 FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh")
-
-
-class Number:
-    """To PyTorch it is a symbolic number, and to the model's `isinstance` it is a plain one."""
-
-    kind: type
-    tracer: Tracer
-    key_order = 0  # when it became a key of a dict or a set, if it is one; see `keys.py`
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """For `isinstance` in code without hooks, such as Python's library. PyTorch sees the true one."""
-        frame = sys._getframe(1)
-        return self.kind if is_users(frame.f_code.co_filename) and not is_ours(frame) else type(self)
-
-    def plain(self) -> Any:
-        """Return its value, which is a path of its own for each that it can have."""
-        raise NotImplementedError
-
-    def _read(self, kind: type) -> Any:
-        """For `int(self)` and the like, which must give a plain number unless the caller has hooks."""
-        self.tracer.want_hooks(sys._getframe(2))
-        return kind(self.plain())
-
-    def __int__(self) -> int:
-        return self._read(int)
-
-    def __float__(self) -> float:
-        return self._read(float)
-
-    def as_key(self) -> Any:
-        """Return a copy for a container in which it is known to equal no plain key."""
-        key: Any = object.__new__(type(self))
-        vars(key).update(vars(self), key_order=self.tracer.tick())
-        return key
-
-    def __hash__(self) -> int:
-        return _KEY_HASH if self.key_order else hash(self.plain())
-
-    def has_attribute(self, name: str) -> bool:
-        return hasattr(self.kind, name)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not self.has_attribute(name):
-            raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
-        return self if name == "real" else getattr(self.plain(), name)
-
-    def __copy__(self) -> Any:
-        return self
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.kind, (self.plain(),)
-
-    def text(self, template: str = "") -> str:
-        """Return a token for its text. `template` is a format's spec, or a conversion such as `%.2f`."""
-
-        def resolve() -> str:
-            return (
-                template % self.plain()
-                if template.startswith("%") and template[1:]
-                else format(self.plain(), template)
-            )
-
-        return self.tracer.texts.for_value(self, resolve)
-
-    def __format__(self, spec: str) -> str:
-        return self.text(spec)
-
-    def __repr__(self) -> str:
-        return self.text()
-
-    def __str__(self) -> str:
-        return repr(self)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method == "__call__" and not options and all(is_number(x) for x in inputs):
-            if ufunc.__name__ in _UFUNCS:
-                return combine(_UFUNCS[ufunc.__name__], *inputs, in_numpy=True)
-            if ufunc.__name__ in FUNCTIONS:
-                return as_float(self).apply(ufunc.__name__, _numpy_type(self) or np.float64)
-            if rounding := {"ceil": math.ceil, "floor": math.floor, "rint": round}.get(ufunc.__name__):
-                whole = as_float(rounding(self))  # type: ignore[operator]
-                return Float(self.tracer, whole.formula, np.float64) if type(whole) is Float else whole
-        if method == "reduce" and not options.get("out"):
-            return self
-        return getattr(ufunc, method)(*map(plain, inputs), **options)
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, (int, float, np.integer, np.floating, *SYMBOLIC_NUMBERS))
-
-
-def kind_of(value: Any) -> type:
-    """Return the type that `value` has in eager."""
-    if isinstance(value, Number):
-        return value.kind
-    return KINDS.get(type(value), type(value))
-
-
-def plain(value: Any) -> Any:
-    return value.plain() if isinstance(value, Number) else value
 
 
 def as_float(value: Any) -> Any:
@@ -182,7 +76,34 @@ def combine(name: str, left: Any, right: Any, *, in_numpy: bool = False) -> Any:
     if not (is_number(left) and is_number(right)):
         return NotImplemented
     with paused():
-        return _combined(name, left, right, _numpy_type(left, right) or (np.float64 if in_numpy else None))
+        numpy_type = _numpy_type(left, right) or (np.float64 if in_numpy else None)
+        result = _combined(name, left, right, numpy_type)
+    return Int(result.tracer, result.size, np.int64) if numpy_type and type(result) is Int else result
+
+
+def as_numpy(value: Any, dtype: Any) -> Any:
+    """Return a number as NumPy's scalar of that type."""
+    kind = np.dtype(dtype).type
+    if isinstance(value, Float | Int) and kind in (np.float32, np.float64):
+        return Float(value.tracer, reals.in_precision(as_float(value).formula, kind), kind)
+    if isinstance(value, Float | Int) and kind in (np.int32, np.int64):
+        value = math.trunc(value)
+        if isinstance(value, Int):
+            return Int(value.tracer, value.size, kind)
+    return np.asarray(plain(value)).astype(kind)[()]
+
+
+def rounded_in_numpy(value: Any, decimals: int = 0) -> Any:
+    """NumPy scales a float, rounds it and scales it back, whereas Python rounds its decimal digits."""
+    if kind_of(value) is int and decimals >= 0:
+        return as_numpy(value, getattr(value, "numpy_type", None) or np.int64)
+    real = _numpy_type(value) or np.float64
+    scaled, unit = as_numpy(value, real), real(10 ** abs(decimals))
+    if decimals == 0:
+        return as_numpy(round(scaled), real)
+    if decimals > 0:
+        return as_numpy(round(scaled * unit), real) / unit
+    return as_numpy(as_numpy(round(scaled / unit), real) * unit, np.int64 if kind_of(value) is int else real)
 
 
 def _numpy_type(*operands: Any) -> type | None:
@@ -303,6 +224,20 @@ class _Arithmetic(Number):
     def __sym_float__(self) -> Any:
         return as_float(self)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        from hlo_export.capture.tracing import numpy_calls  # which builds on this module
+
+        if method == "__call__" and not options:
+            return numpy_calls.call(self.tracer, ufunc, inputs, {})
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if self.numpy_type and name in ("item", "tolist"):
+            return lambda: as_float(self) if isinstance(self, Float) else Int(self.tracer, self.size)
+        if self.numpy_type and name == "astype":
+            return functools.partial(as_numpy, self)
+        return super().__getattr__(name)
+
 
 def _comparison(name: str) -> Callable[[Number, Any], Any]:
     """A test on the Dims is decided at once, and gives the model a plain bool, which goes wherever one can.
@@ -338,11 +273,16 @@ for _name in ("max", "min"):
     _define(_name, f"__sym_{_name}__")
 
 
+def _is_in_place(frame: types.FrameType) -> bool:
+    """Whether it runs `*=`, which must change the list itself."""
+    return frame.f_code.co_code[frame.f_lasti + 1] == _INPLACE_MULTIPLY
+
+
 class Int(_Arithmetic, torch.SymInt):  # type: ignore[misc]
     kind = int
 
-    def __init__(self, tracer: Tracer, size: sympy.Expr) -> None:
-        self.tracer, self.size = tracer, size
+    def __init__(self, tracer: Tracer, size: sympy.Expr, numpy_type: type | None = None) -> None:
+        self.tracer, self.size, self.numpy_type = tracer, size, numpy_type
 
     @functools.cached_property
     def node(self) -> Any:  # type: ignore[override]
@@ -354,11 +294,22 @@ class Int(_Arithmetic, torch.SymInt):  # type: ignore[misc]
     def __index__(self) -> int:
         return self._read(int)
 
+    def __mul__(self, other: Any) -> Any:
+        frame = sys._getframe(1)
+        if type(other) is list and is_model_file(frame.f_code.co_filename) and not _is_in_place(frame):
+            return parts.repeated(self.tracer, other, self.size) or NotImplemented
+        return combine("mul", self, other)
+
+    __rmul__ = __mul__
+
     def __invert__(self) -> Any:
         return combine("sub", -1, self)
 
     def _whole(self, digits: int | None = None) -> Any:
-        return self if digits is None or digits >= 0 else round(self.plain(), digits)
+        if digits is None or digits >= 0:
+            return self
+        unit = 10**-digits
+        return (2 * self + unit - 1 + self // unit % 2) // (2 * unit) * unit  # half rounds to even
 
     __round__ = __floor__ = __ceil__ = __trunc__ = _whole
 
@@ -377,7 +328,6 @@ class Int(_Arithmetic, torch.SymInt):  # type: ignore[misc]
 
 class Float(_Arithmetic, torch.SymFloat):  # type: ignore[misc]
     kind = float
-    numpy_type: type | None = None  # if it is one of NumPy's scalars
 
     def __init__(self, tracer: Tracer, formula: sympy.Basic, numpy_type: type | None = None) -> None:
         self.tracer, self.formula, self.numpy_type = tracer, formula, numpy_type
@@ -420,25 +370,10 @@ class Float(_Arithmetic, torch.SymFloat):  # type: ignore[misc]
         if digits is None:
             return self._rounded("RoundToInt")
         if self.numpy_type:
-            return round(self.numpy_type(self.plain()), digits)
+            return rounded_in_numpy(self, digits)
         return Float(
             self.tracer, formula("RoundDecimal", self.formula, sympy.Integer(operator.index(digits)))
         )
-
-    def has_attribute(self, name: str) -> bool:
-        return hasattr(self.numpy_type or float, name)
-
-    def __getattr__(self, name: str) -> Any:
-        if self.numpy_type and name == "item":
-            return lambda: as_float(self)
-        if self.numpy_type and name == "astype":
-            return self._as_type
-        return super().__getattr__(name)
-
-    def _as_type(self, dtype: Any) -> Any:
-        if np.dtype(dtype) in (np.int32, np.int64):
-            return math.trunc(self)
-        return np.dtype(dtype).type(self.plain())
 
     def as_integer_ratio(self) -> tuple[int, int]:
         return self.plain().as_integer_ratio()
@@ -479,68 +414,3 @@ class Extreme(Float):
             return super()._rounded(how)
         roundings = [formula(how, each) for each in formulas]
         return tracer.number(reals.rounded_extreme(tracer.b, tracer.symbols, self.name, roundings))
-
-
-class Bool(Number, torch.SymBool):  # type: ignore[misc]
-    kind = bool
-
-    def __init__(self, tracer: Tracer, condition: Condition) -> None:
-        self.tracer, self.condition = tracer, condition
-
-    @functools.cached_property
-    def node(self) -> Any:  # type: ignore[override]
-        numbers = self.tracer.dispatcher.numbers
-        return numbers.node(numbers.spelt(self.condition), bool)
-
-    def plain(self) -> bool:
-        return self.tracer.b.decide(self.condition)
-
-    def __bool__(self) -> bool:
-        return self.plain()
-
-    def __index__(self) -> int:
-        return int(self.plain())
-
-    def __sym_not__(self) -> Any:
-        return self.tracer.truth(negate(self.condition))
-
-    def __and__(self, other: Any) -> Any:
-        if isinstance(other, Bool):
-            return self.tracer.truth(all_of(self.condition, other.condition))
-        return self.plain() & other
-
-    def __or__(self, other: Any) -> Any:
-        if isinstance(other, Bool):
-            return self.tracer.truth(any_of(self.condition, other.condition))
-        return self.plain() | other
-
-    __rand__, __ror__ = __and__, __or__
-
-
-class Flag(Number, torch.SymBool):  # type: ignore[misc]
-    """A bool from a tensor's value. Arithmetic on it stays in the graph."""
-
-    kind = bool
-
-    def __init__(self, tracer: Tracer, node: Any) -> None:
-        self.tracer, self.node = tracer, node
-
-    def plain(self) -> bool:
-        with paused():
-            return torch.SymBool.__bool__(self)
-
-    def __bool__(self) -> bool:
-        return self.plain()
-
-    def __index__(self) -> int:
-        return int(self.plain())
-
-
-def _on_outcome(name: str, swapped: bool) -> Callable[[Bool, Any], Any]:
-    return lambda x, y: getattr(operator, name)(*((y, x.plain()) if swapped else (x.plain(), y)))
-
-
-for _name in ("add", "sub", "mul", "truediv", "xor", *_RELATIONS):
-    setattr(Bool, f"__{_name}__", _on_outcome(_name, swapped=False))
-    if _name not in _RELATIONS:
-        setattr(Bool, f"__r{_name}__", _on_outcome(_name, swapped=True))

@@ -25,6 +25,8 @@ from hlo_export.capture.tracing.numbers import (
     kind_of,
     plain,
 )
+from hlo_export.capture.tracing.parts import PartTuple
+from hlo_export.capture.tracing.provisional import Provisional
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.unknown import Unknown
 from lowering.aten.internals import SYMBOLIC_NUMBERS
@@ -124,6 +126,8 @@ def _type(*arguments: Any, **options: Any) -> Any:
     if len(arguments) != 1:
         return type(*arguments, **options)
     (value,) = arguments
+    if type(value) is PartTuple:
+        return tuple
     if isinstance(value, Unknown):
         value.read()
     if isinstance(value, Probe):
@@ -132,6 +136,8 @@ def _type(*arguments: Any, **options: Any) -> Any:
 
 
 def _isinstance(value: Any, classes: Any, /) -> bool:
+    if issubclass(type(value), Provisional) and value.kind is not None:
+        return issubclass(value.kind, classes)
     if issubclass(type(value), Unknown):
         value.read()
     if type(value) is Probe and isinstance(value, classes):

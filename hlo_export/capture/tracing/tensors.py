@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hlo_export.capture.tracing import loans
+from hlo_export.capture.tracing import loans, parts
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.history import Step
+from hlo_export.capture.tracing.scalar_tensors import number_in
 from hlo_export.errors import ExportError
 from lowering.aten.internals import no_torch_function
 from lowering.aten.refs import Ref, map_leaves
@@ -75,10 +76,12 @@ class Traced(torch.Tensor):
         return self.shape[0]
 
     def item(self) -> Any:
-        return self.content.tracer.item(self)
+        number = number_in(self.content.tracer, self)
+        return self.content.tracer.item(self) if number is None else number
 
     def __bool__(self) -> bool:
-        return self.content.tracer.truth_of(self)
+        number = number_in(self.content.tracer, self)
+        return self.content.tracer.truth_of(self) if number is None else bool(number)
 
     def _read(self, kind: Callable[[Any], Any]) -> Any:
         if isinstance(value := self.item(), torch.SymInt | torch.SymFloat):
@@ -100,7 +103,9 @@ class Traced(torch.Tensor):
     def tolist(self) -> Any:
         if (value := self.content.tracer.known_value(self)) is not None:
             return self.content.tracer.outside(value.tolist)
-        return [row.tolist() for row in self.unbind()] if self.ndim else self.item()
+        if not self.ndim:
+            return self.item()
+        return parts.listed(self.content.tracer, self) or [row.tolist() for row in self.unbind()]
 
     def numpy(self, *, force: bool = False) -> Any:
         tracer = self.content.tracer

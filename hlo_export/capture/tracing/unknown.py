@@ -6,7 +6,7 @@ which each kind of value answers in its own way.
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,6 +25,8 @@ _SHRINK_A_LIST = frozenset({"pop", "popleft"})
 
 class Unknown:
     __array_ufunc__ = None  # so that NumPy leaves arithmetic to the methods below
+
+    hides_length = True  # of a container that holds it
 
     def read(self) -> NoReturn:
         """End the trace, since the model needs the value."""
@@ -53,7 +55,11 @@ class Unknown:
     def compared(self, relation: str, other: Any) -> Any:
         return self.derived()
 
-    def passed_to(self, function: Any, keywords: Any = ()) -> "Unknown":
+    def is_seen_by(self, function: Any, arguments: Sequence[Any]) -> bool:
+        """Whether a function without hooks may look at it, somewhere within these arguments."""
+        return True
+
+    def passed_to(self, function: Any, keywords: Mapping[str, Any], args: Sequence[Any] = ()) -> Any:
         """Return what `function` gives, if it is known to do nothing but compute that."""
         name = getattr(function, "__name__", "_")
         is_pure = any(function is each for each in _PURE_BUILTINS) or function is getattr(math, name, None)
@@ -70,7 +76,7 @@ class Unknown:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         unknown = next(x for x in leaves_of((args, kwargs)) if isinstance(x, Unknown))
-        return unknown.passed_to(func, kwargs or ())
+        return unknown.passed_to(func, kwargs or {}, args)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -26,7 +26,7 @@ class Busy(Base):
         @functools.wraps(len)
         @functools.cache
         def inner():
-            return {**{x: 1}, x + 1: 2}, {*[x], x}, {x, 2} - {3}, {i: -i for i in [x]}
+            return {**{x: 1}, x + 1: 2}, {*[x], x}, {x, 2} - {3}, {i: -i for i in [x]}, [i for i in "x" if i]
 
         try:
             found = {}[x]
