@@ -49,6 +49,9 @@ class Artifact(abc.ABC):
         outputs = self._outputs(inputs := self.signature.flatten(args, kwargs))
         if not (any(map(dtypes.is_jax_array, outputs[:1])) and any(map(dtypes.is_jax_array, inputs))):
             outputs = list(map(dtypes.to_torch, outputs))
+        for index, axes in self.signature.calling.squeezed.items():
+            sizes = enumerate(outputs[index].shape)
+            outputs[index] = outputs[index].reshape([n for axis, n in sizes if n != 1 or axis not in axes])
         return nesting.unflatten(self.signature.calling.result, outputs)
 
     def run(self, *arrays: Any) -> list[np.ndarray]:

@@ -23,7 +23,7 @@ from lowering.passes.branches.emission import emit
 from lowering.passes.branches.guarded import Guarded
 from shape_inference import Condition, Requirement, Shape, SizeEnv
 
-_NUMBER_DTYPES = {int: torch.int64, float: torch.float32, bool: torch.bool}
+NUMBER_DTYPES = {int: torch.int64, float: torch.float32, bool: torch.bool}
 _SYMBOLIC = (Tensor, sympy.Expr, RuntimeScalar)
 
 
@@ -51,6 +51,7 @@ class Outcome:
     is_merged: bool = False
     checked: Sequence[Constraint] = ()  # as in `Joined`
     changes: Mapping[Route, Change] = field(default_factory=dict)  # to the model, beside its state
+    squeezed: Mapping[int, Sequence[int]] = field(default_factory=dict)  # as in `Calling`, by leaf
 
 
 def input_values(b: Builder, examples: Sequence[Any], shapes: Sequence[Shape | None]) -> list[Any]:
@@ -66,13 +67,13 @@ def input_values(b: Builder, examples: Sequence[Any], shapes: Sequence[Shape | N
     return values
 
 
-def _kind(leaf: Any) -> Any:
+def kind_of(leaf: Any) -> Any:
     """What two paths' leaves must have in common to be one output."""
     if isinstance(leaf, Tensor):
         return leaf.dtype, leaf.rank
     if isinstance(leaf, RuntimeScalar):
         return leaf.kind
-    return int if isinstance(leaf, sympy.Expr) else type(leaf) if type(leaf) in _NUMBER_DTYPES else repr(leaf)
+    return int if isinstance(leaf, sympy.Expr) else type(leaf) if type(leaf) in NUMBER_DTYPES else repr(leaf)
 
 
 def difference(outcome: Outcome, usual: Outcome) -> str:
@@ -80,7 +81,7 @@ def difference(outcome: Outcome, usual: Outcome) -> str:
     if outcome.structure != usual.structure:
         return "the model returns its results in another structure"
     for own, other in zip(outcome.outputs, usual.outputs, strict=True):
-        if _kind(own) != _kind(other):
+        if kind_of(own) != kind_of(other):
             return f"the model returns {own!r} in place of {other!r}"
     return ""
 
@@ -108,7 +109,7 @@ class Assembly:
     def finished(self, outcome: Outcome) -> Guarded:
         b = outcome.b
         outputs = [x for x, varies in zip(outcome.outputs, self._varies, strict=True) if varies]
-        results = [x if isinstance(x, Tensor) else b.tensor(x, _NUMBER_DTYPES[_kind(x)]) for x in outputs]
+        results = [x if isinstance(x, Tensor) else b.tensor(x, NUMBER_DTYPES[kind_of(x)]) for x in outputs]
         results += outcome.state.values()
         if SEED in self._state:
             results.append((b.parameter(torch.int64, ()) if b.seed is None else b.seed) + b.draws)
@@ -186,7 +187,10 @@ class Assembly:
         result = _described(usual.structure, iter(_trees(usual.outputs, self._varies)))
         mutated = [inputs[place]["tensor"] for place in self._written]
         required = [name for name, tree in arguments.items() if forward and _overrides(forward, name, tree)]
-        return Calling(arguments, names, result, output_names(result), mutated, required=required)
+        squeezed = {sum(self._varies[:place]): axes for place, axes in usual.squeezed.items()}
+        return Calling(
+            arguments, names, result, output_names(result), mutated, required=required, squeezed=squeezed
+        )
 
 
 def needed_state(methods: Sequence[tuple[Assembly, Guarded]], exposed: Collection[str] = ()) -> set[str]:
@@ -244,7 +248,7 @@ def _trees(leaves: Sequence[Any], travels: Sequence[bool]) -> list[Tree]:
     trees: list[Tree] = []
     for place, leaf in enumerate(leaves):
         if travels[place]:
-            kind = "tensor" if isinstance(leaf, Tensor) else _kind(leaf).__name__
+            kind = "tensor" if isinstance(leaf, Tensor) else kind_of(leaf).__name__
             trees.append({kind: sum(travels[:place])})
         else:
             trees.append(nesting.constant(leaf))

@@ -97,9 +97,16 @@ def bare_numbers(cached: Sequence[Route], changes: Changes) -> list[Route]:
     kinds: dict[Route, set[type]] = {}
     for route in cached:
         values = nested_members([change.value for _, change in changes[route]])
-        kinds.setdefault(route[:-1], set()).update({*map(type, values)} - {list, tuple, torch.Size, *PLAIN})
+        kinds.setdefault(_holder(route), set()).update({*map(type, values)} - {list, tuple, torch.Size, *PLAIN})
     bare = [holder for holder, found in kinds.items() if found and all(issubclass(x, Number) for x in found)]
-    return [route for route in cached if route[:-1] in bare]
+    return [route for route in cached if _holder(route) in bare]
+
+
+def _holder(route: Route) -> Route:
+    """The items of a tuple, such as the last input's shape, belong to the object that has the tuple."""
+    while len(route) > 1 and type(route[-1]) is int:
+        route = route[:-1]
+    return route[:-1]
 
 
 def _takes(leaf: Leaf, point: Point) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hlo_export.capture import advice, naming, submodules, unserved
+from hlo_export.capture import advice, naming, results, submodules, unserved
 from hlo_export.capture.assembly import Assembly, difference, needed_state, with_free_state_names
 from hlo_export.capture.calls import Caller
 from hlo_export.capture.checking import check_against_eager, confirmed
@@ -215,6 +215,7 @@ def _joined(
     leaves: Sequence[Leaf], initial: Mapping[str, np.ndarray], variables: Collection[str]
 ) -> tuple[Assembly, Joined]:
     usual = next(leaf.outcome for leaf in leaves if leaf.outcome and leaf.has_example)
+    results.reconcile([leaf.outcome for leaf in leaves if leaf.outcome], usual)
     for leaf in leaves:
         if leaf.outcome and (reason := difference(leaf.outcome, usual)):
             leaf.outcome, leaf.error = None, CaptureError(reason)

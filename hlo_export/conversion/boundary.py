@@ -50,9 +50,13 @@ def adapted(module: Module, *, channels_last: bool | Collection[str], narrow: bo
     b = Builder(module.sizes)
     ports = module.ports
 
+    squeezed = {ports.outputs[index] for index in module.calling.squeezed}
+
     def is_transposed(name: str, x: Tensor) -> bool:
         if isinstance(channels_last, bool):
-            return channels_last and x.rank == 4
+            return channels_last and x.rank == 4 and name not in squeezed
+        if name in channels_last and name in squeezed:
+            raise ExportError(f"channels_last needs the axes (N, C, ...), but the model squeezes {name!r}")
         if name in channels_last and x.rank < 3:
             raise ExportError(f"channels_last needs the axes (N, C, ...), but {name!r} is {x}")
         return name in channels_last

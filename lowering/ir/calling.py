@@ -6,7 +6,7 @@ A named tuple also has `"tuple": true`, and a registered class its pytree `"cont
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from shape_inference import FormatError
@@ -17,6 +17,7 @@ _LEAF_KINDS = ("tensor", "int", "float", "bool")
 IGNORED: Tree = {"constant": None, "ignored": True}  # an argument that another producer did not record
 _MAX_DEPTH = 64
 _VERSION = 1
+_OPTIONAL = ("required", "squeezed")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Calling:
     mutated_inputs: Sequence[int] = ()
     channels_last: Sequence[int] = ()  # among the inputs and then the outputs, those whose axis 1 moved last
     required: Sequence[str] = ()  # constant arguments that were not exported at the model's default
+    # For an output, by its index, the axes that the model's own result lacks when their size is 1.
+    squeezed: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
     @classmethod
     def flat(cls, inputs: int, outputs: int) -> "Calling":
@@ -42,8 +45,10 @@ class Calling:
         return {index for tree in self.arguments.values() for index in _int_leaves(tree)}
 
     def to_json(self) -> dict[str, Any]:
-        fields = {key: value for key, value in vars(self).items() if key != "required" or value}
+        fields = {key: value for key, value in vars(self).items() if key not in _OPTIONAL or value}
         fields |= {key: list(fields[key]) for key in ("mutated_inputs", "channels_last")}
+        if self.squeezed:
+            fields["squeezed"] = [[index, list(axes)] for index, axes in self.squeezed.items()]
         return {**fields, "version": _VERSION, "arguments": [list(item) for item in self.arguments.items()]}
 
     @classmethod
@@ -52,7 +57,9 @@ class Calling:
             raise FormatError(f"the signature has version {data['version']!r}; upgrade hlo-export to read it")
         names = [str(name) for name in data["output_names"]]
         lists = data["mutated_inputs"], data["channels_last"], list(data.get("required", ()))
-        calling = cls(dict(data["arguments"]), list(data["positional"]), data["result"], names, *lists)
+        squeezed = _squeezed_axes(data.get("squeezed", []), len(names))
+        arguments = dict(data["arguments"])
+        calling = cls(arguments, list(data["positional"]), data["result"], names, *lists, squeezed)
         for tree in calling.arguments.values():
             validate(tree, inputs)
         validate(calling.result, len(names))
@@ -61,6 +68,15 @@ class Calling:
         if indices != list(range(inputs)) or not are_known or not set(calling.mutated_inputs) <= set(indices):
             raise FormatError("the signature does not match the program's inputs")
         return calling
+
+
+def _squeezed_axes(pairs: Any, outputs: int) -> dict[int, Sequence[int]]:
+    for pair in pairs:
+        match pair:
+            case [int(index), list(axes)] if 0 <= index < outputs and all(type(n) is int for n in axes):
+                continue
+        raise FormatError("the squeezed axes of the outputs are malformed")
+    return dict(pairs)
 
 
 def leaves(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], int]]:

@@ -377,6 +377,12 @@ def padding_for_the_last_size(self, x):
     return nn.functional.pad(x, (0, 0, 0, self.padding)).view(-1, 4)
 
 
+def table_for_the_last_shape(self, x):
+    if self.last_shape != tuple(x.shape):
+        self.last_shape, self.table = tuple(x.shape), torch.arange(len(x))[:, None] / len(x)
+    return x + self.table
+
+
 def kept_but_turned_off(self, x):
     y = x + self.last if self.last is not None and self.is_on else x
     self.last = y
@@ -398,6 +404,7 @@ NO_STATE = {
     "dict-by-value": module(table_for_each_count, tables={}),
     "attributes": module(attribute_for_each_size),
     "numbers": module(padding_for_the_last_size, length=None),
+    "last-shape": module(table_for_the_last_shape, last_shape=(None, None), table=None),
     "log": module(logged, calls=0, last=None, log=[], sizes={}, counts=[0], total=0.0, ids=iter(range(99))),
     "scratch": module(scratch, parts=[], named={}),
     "growing-table": module(growing_table, table=torch.arange(3.0).sin()),
