@@ -3,11 +3,11 @@
 import difflib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from lowering.ir import Graph, Op, Tensor, inputs_of
-from shape_inference import Size, substitute, symbol
+from shape_inference import Shape, Size, is_static, names_in, substitute, symbol
 
 _SMALL = 64  # elements, up to which a constant may differ between two ops that are paired
 
@@ -70,6 +70,12 @@ def _weights_behind(ops: Sequence[Op]) -> dict[Tensor, frozenset[Hashable]]:
     return found
 
 
+def _squeezed_shapes(ops: Sequence[Op]) -> set[Shape]:
+    """Return the dynamic shapes that are left where a reshape drops a Dim, which is 1 on that path."""
+    reshapes = ((op.operands[0].shape, op.results[0].shape) for op in ops if op.name == "reshape")
+    return {new for old, new in reshapes if names_in(*new) < names_in(*old) and not is_static(*new)}
+
+
 class _Key(NamedTuple):
     """Three descriptions of an op, each as a number, from the finest to the coarsest."""
 
@@ -78,7 +84,9 @@ class _Key(NamedTuple):
     kind: int  # the work of the op itself
 
 
-def _keys(graph: Graph, shared: int, ops: Sequence[Op], number: Callable[..., int]) -> list[_Key]:
+def _keys(
+    graph: Graph, shared: int, ops: Sequence[Op], squeezed: Collection[Shape], number: Callable[..., int]
+) -> list[_Key]:
     prefix = graph.ops[:shared]
     constants = [op for op in graph.ops[shared:] if op.name == "constant"]
     weights = _weights_behind([*prefix, *constants, *ops])
@@ -90,8 +98,10 @@ def _keys(graph: Graph, shared: int, ops: Sequence[Op], number: Callable[..., in
     keys = []
     for op in ops:
         inputs = inputs_of(op)
+        # So that the axes which `squeeze()` leaves are never sizes that choose between unrelated Dims.
+        shapes = tuple(x.shape for x in (*inputs, *op.results) if squeezed and x.shape in squeezed)
         # Ops on different weights stay apart: choosing between weights would undo the work done on them.
-        kind = number(outline(op), *(weights.get(x) or None for x in inputs))
+        kind = number(outline(op), shapes, *(weights.get(x) or None for x in inputs))
         lineage = number("from", kind, *(lineages[x] for x in inputs))
         sizes = tuple(substitute(size, renamed) for shape in op.sizes for size in shape)
         exact = number("exactly", kind, sizes, *(exacts[x] for x in inputs))
@@ -128,7 +138,9 @@ def aligned(
     """
     serials = itertools.count()
     number = functools.cache(lambda *key: next(serials))  # small numbers are quicker to compare than keys
-    a, b = _finest_shared(_keys(graphs[0], shared, first, number), _keys(graphs[1], shared, second, number))
+    squeezed = _squeezed_shapes([*first, *second])
+    sides = zip(graphs, (first, second), strict=True)
+    a, b = _finest_shared(*(_keys(graph, shared, ops, squeezed, number) for graph, ops in sides))
     start = _common_length(a, b)
     end = _common_length(a[start:][::-1], b[start:][::-1])
     matcher = difflib.SequenceMatcher(None, a[start : len(a) - end], b[start : len(b) - end], autojunk=False)
