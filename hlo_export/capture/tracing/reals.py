@@ -4,6 +4,7 @@ A formula keeps each of Python's operations as a node, since reordering them wou
 """
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -19,11 +20,11 @@ from lowering.aten.numbers.failures import failures_of
 from lowering.aten.numbers.operations import compute_on_arrays
 from lowering.aten.numbers.precision import estimate
 from lowering.aten.numbers.symbols import NotASize, Symbols
-from lowering.aten.rules.indexing.items import item
+from lowering.aten.rules.indexing.items import assume, item
 from lowering.ir import FLOAT32, RuntimeScalar, Tensor, Unsupported, dtypes
 from lowering.library.scaling import scaled_size
 from lowering.library.softfloat import storage
-from shape_inference import Size, all_of, le, maximum, minimum, names_in, negate
+from shape_inference import Size, all_of, canonical, floordiv, le, maximum, minimum, names_in, negate
 
 _KINDS = {"CeilToInt": "ceil", "RoundToInt": "round"}
 _function = functools.cache(sympy.Function)
@@ -58,6 +59,8 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
         return symbols.size(expression)
     except NotASize:
         pass
+    if (simpler := _with_exact_quotients(b, symbols, expression)) != expression:
+        return rounded(b, symbols, simpler, most)
     table, inside = symbols.table(expression)
     finite = table.values[np.abs(table.values) < 2**31]
     low, high = int(finite.min(initial=2**31)), int(finite.max(initial=0))
@@ -73,6 +76,8 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
             low, high = min(low, most), most if high is None else min(high, most)  # type: ignore[redundant-expr]
         kind, (whole, top, bottom) = _KINDS.get(type(expression).__name__, "floor"), parts
         return rounding.named(b, scaled_size(b, kind, whole, top, bottom, high), low, high)
+    if table.beyond and len(table.variables) > 1:  # such a table ends at sizes that are in everyday use
+        return _computed_size(b, symbols, expression)
     _stay_within(b, table)
     guess = inside.guess(expression) if inside.is_fraction(expression.args[0]) else table.line()
     size = table.size(guess)
@@ -83,6 +88,35 @@ def _computed(b: Path, symbols: Symbols, expression: Any) -> Any:
     if b.may_be_caught():  # otherwise the computation's own check is enough
         raise_errors(b, symbols, expression)
     return item(b, symbols.computation(expression, int)(b, torch.int64))
+
+
+def _computed_size(b: Path, symbols: Symbols, expression: Any) -> Any:
+    """As `_computed`, with the bounds that intervals give to the result."""
+    result = _computed(b, symbols, expression)
+    span = estimate(symbols.computation(expression.args[0], float).formula(b), b.sizes)
+    if isinstance(result, sympy.Expr) and span.largest < 2**53:
+        assume(b, all_of(le(math.floor(span.low) - 1, result), le(result, math.ceil(span.high) + 1)))
+    return result
+
+
+def _with_exact_quotients(b: Path, symbols: Symbols, expression: Any) -> Any:
+    """Replace each division that never has a remainder, such as `x.numel() / len(x)`, by its size."""
+    arguments = [_with_exact_quotients(b, symbols, each) for each in expression.args]
+    if arguments != list(expression.args):
+        expression = expression.func(*arguments)
+    if type(expression).__name__ not in rounding.QUOTIENTS:
+        return expression
+    parts = list(map(rounding.without_cast, arguments))
+    if not all(part in symbols.known or (part.is_number and float(part).is_integer()) for part in parts):
+        return expression
+    top, bottom = (int(part) if part.is_number else symbols.size(part) for part in parts)
+    quotient = floordiv(top, bottom)
+    is_held = all(b.sizes.stays_below(size, 2**53) for size in (top, -top, bottom, -bottom))
+    if canonical(quotient * bottom) != top or not is_held:
+        return expression
+    name = sympy.Symbol(f"quotient {quotient}", integer=True)
+    symbols.known[name] = quotient
+    return formula("ToFloat", name)
 
 
 def _reads_unbounded_items(b: Path, symbols: Symbols, expression: Any) -> bool:

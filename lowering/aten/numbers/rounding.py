@@ -38,7 +38,7 @@ from shape_inference.expressions import evaluate_arrays
 MOST_POINTS = 1 << 22
 _MOST_RUNS = 24  # of exceptions that are spelt out in a size
 _MOST_WEIGHT = 2**32  # beyond it, the sizes may not fit beside the constants, as in `n + 1e17`
-_QUOTIENTS = ("IntTrueDiv", "FloatTrueDiv")
+QUOTIENTS = ("IntTrueDiv", "FloatTrueDiv")
 
 
 def fraction_of(number: float) -> Fraction | None:
@@ -65,10 +65,10 @@ def roundings(formula: Any) -> int:
         return 0
     if operation_of(formula)[0] == "Negate":
         return roundings(formula.args[1])
-    if name not in ("Add", "Mul", *_QUOTIENTS) or _weight(formula) > _MOST_WEIGHT:
+    if name not in ("Add", "Mul", *QUOTIENTS) or _weight(formula) > _MOST_WEIGHT:
         return 2
     inner = max(map(roundings, formula.args))
-    return 2 if inner else int(name in _QUOTIENTS)
+    return 2 if inner else int(name in QUOTIENTS)
 
 
 class Table:
@@ -206,7 +206,7 @@ def scaled_parts(formula: Any) -> tuple[Any, Any, Any] | None:
     for whole, factor in (formula.args, formula.args[::-1]):
         if factor.is_number and (fraction := fraction_of(float(factor))):
             parts = whole, *map(sympy.Integer, fraction.as_integer_ratio())
-        elif type(factor).__name__ in _QUOTIENTS:
+        elif type(factor).__name__ in QUOTIENTS:
             parts = whole, *factor.args
         else:
             continue
