@@ -60,6 +60,13 @@ def _marked(leaves: Sequence[Any], markers: Sequence[Any]) -> list[Any]:
     return [marker if type(leaf) is int else leaf for leaf, marker in zip(leaves, markers, strict=True)]
 
 
+def _is_activation(leaf: Any) -> bool:
+    """Such a layer is a constant like any other, since its text tells all that it does."""
+    is_stock = type(leaf).__module__ == torch.nn.ReLU.__module__ and type(leaf) is not torch.nn.RReLU
+    # Weights and hooks lie in dicts.
+    return is_stock and not any(callable(x) or (isinstance(x, dict) and x) for x in vars(leaf).values())
+
+
 def _own_object(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.detach().requires_grad_(leaf.requires_grad)
@@ -115,7 +122,7 @@ def declare(
     leaves, structure = trees.flatten((args, dict(kwargs or {})))
     leaves = [_own_object(tensor_of(leaf)) for leaf in leaves]
     declaration = Declaration(forward, structure, [int(x) if type(x) is _Int else x for x in leaves])
-    if unknown := [leaf for leaf in leaves if not isinstance(leaf, _LEAVES)]:
+    if unknown := [leaf for leaf in leaves if not (isinstance(leaf, _LEAVES) or _is_activation(leaf))]:
         raise CaptureError(
             f"the example inputs hold a {type(unknown[0]).__name__}, "
             "which is no tensor, number or known container\n"

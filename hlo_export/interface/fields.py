@@ -1,9 +1,10 @@
-"""Mappings, dataclasses and namespaces of any class: reading their fields, and making one with others."""
+"""Mappings, dataclasses, namespaces and distributions: reading their fields, and making one with others."""
 
 import argparse
 import collections
 import contextlib
 import dataclasses
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from hlo_export.errors import CaptureError
 
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_SHAPES = ("_batch_shape", "_event_shape")  # the attributes of a distribution that hold a `torch.Size`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +24,14 @@ class Form:
     example: Any = dataclasses.field(compare=False, repr=False)
 
 
+def _is_distribution(kind: type) -> bool:
+    distributions = sys.modules.get("torch.distributions")
+    return distributions is not None and issubclass(kind, distributions.Distribution)
+
+
 def has_only_attributes(kind: type) -> bool:
     """Whether an instance is a record that consists of its attributes."""
-    is_record = dataclasses.is_dataclass(kind) or issubclass(kind, _NAMESPACES)
+    is_record = dataclasses.is_dataclass(kind) or issubclass(kind, _NAMESPACES) or _is_distribution(kind)
     return is_record and not issubclass(kind, Mapping)
 
 
@@ -35,6 +42,8 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
     if not has_only_attributes(type(value)):
         return None
     attributes = attributes_of(value)
+    if _is_distribution(type(value)):
+        return {name: tuple(held) if name in _SHAPES else held for name, held in attributes.items()}
     declared = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     return {name: attributes[name] for name in declared if name in attributes} | attributes
 
@@ -54,6 +63,8 @@ def with_attributes(kind: Any, attributes: Mapping[str, Any]) -> Any:
     """It calls no `__init__` or `__post_init__`, which would do their work a second time."""
     record = kind.__new__(kind)
     for name, value in attributes.items():
+        if name in _SHAPES and _is_distribution(kind):
+            value = sys.modules["torch"].Size(value)
         object.__setattr__(record, name, value)
     return record
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class _Call:
     inputs: Tensors
     results: Tensors
     state: Mapping[str, torch.Tensor]  # after it
+    numbers: Collection[int]  # the results that were Python's numbers
 
 
 def _usual_tolerance(artifact: Any, program: Program | None) -> float | None:
@@ -181,7 +182,8 @@ class Comparison:
             results = self._results(call, self._for_reference(tensors))
         state = {name: session.state(name) for name in self.initial}
         state = {name: x.detach().clone() for name, x in state.items() if torch.is_tensor(x)}
-        return _Call(tensors, [x.detach().clone() for x in results], state)
+        numbers = {i for i, x in enumerate(results) if not torch.is_tensor(x)}
+        return _Call(tensors, [torch.as_tensor(x).detach().clone() for x in results], state, numbers)
 
     def samples(self) -> list[tuple[Dims, Tensors]]:
         """Return inputs at a few small sizes, without asking the reference, which may need earlier calls."""
@@ -207,10 +209,10 @@ class Comparison:
             result.append(self._moved(index, x, -1, 1).clone(memory_format=torch.contiguous_format))
         return result
 
-    def _results(self, run: Callable[..., Any], tensors: Tensors) -> list[torch.Tensor]:
+    def _results(self, run: Callable[..., Any], tensors: Tensors) -> list[Any]:
         args, kwargs = self.signature.arguments(tensors, self.example)
         leaves = trees.leaves(run(*args, **kwargs))
-        numbers = [torch.as_tensor(x) for x in leaves if isinstance(x, torch.Tensor | int | float)]
+        numbers = [x for x in leaves if isinstance(x, torch.Tensor | int | float)]
         return numbers + [tensors[index] for index in self.signature.calling.mutated_inputs]
 
     # The artifact
@@ -244,7 +246,10 @@ class Comparison:
         positions = [*range(len(specs), len(specs) + len(calling.output_names)), *calling.mutated_inputs]
         if len(names) != len(got):  # some outputs are constants
             names, positions = [f"output {i}" for i in range(len(got))], [-1] * len(got)
-        for name, position, ours, theirs in zip(names, positions, got, call.results, strict=True):
+        for i, (name, position) in enumerate(zip(names, positions, strict=True)):
+            ours, theirs = torch.as_tensor(got[i]), call.results[i]
+            if i in call.numbers and ours.is_floating_point():  # a plain 0 takes the type of the other paths
+                theirs = theirs.to(ours.dtype)
             yield self._difference(dims, name, self._moved(position, ours, -1, 1), theirs, is_random)
         state = artifact.state
         for name, theirs in call.state.items():

@@ -293,3 +293,19 @@ def test_random_formulas_have_pythons_value(seed):
 
     if pairs := list(filter(runs, PAIRS)):
         assert_as_in_python(runnable(Case(model, pair(pairs[0])), "tflite"), model, pairs)
+
+
+OF_SEVERAL_SIZES = {
+    "exact-quotients": lambda x: x.view(int(x.numel() / len(x) / x.shape[2]), -1),
+    "root-of-a-quotient": lambda x: x.flatten()[: int(math.sqrt(x.numel() / (len(x) * 1.0)))],
+    "ratio": lambda x: x.flatten()[: int(len(x) * x.shape[1] / x.shape[2] * 0.7)],
+}
+
+
+@pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning")
+@pytest.mark.parametrize("target", ["polymorphic", "tflite"])
+@pytest.mark.parametrize("function", OF_SEVERAL_SIZES.values(), ids=list(OF_SEVERAL_SIZES))
+def test_a_float_of_several_sizes_is_rounded_at_all_of_them(function, target):
+    case = Case(function, f32(*(Dim(name, min=1, max=3000) for name in "abc")))
+    places = [(1, 1, 1), (90, 7, 7), (2, 3000, 3), (3, 2, 2999)]  # 90 * 0.7 is just below 63
+    check(case, target, [dict(zip("abc", place, strict=True)) for place in places])

@@ -281,3 +281,13 @@ def test_torch_aos_modules_are_refused_with_a_way_that_works(mode):
     program = export_to_stablehlo(model, (x,), dynamic_shapes=(ROWS,))
     file = hlo_export.to_tflite(program, quantize=mode, samples=[x] if mode == "int8" else None)
     assert_matches(file(x[:3]), model(x[:3]), atol=0.1)
+
+
+def test_a_stock_activation_is_a_constant_argument():
+    x = torch.randn(3)
+    program = export_to_stablehlo(lambda x, layer: x + layer(x), (x, nn.LeakyReLU(0.5)), verify=True)
+    assert_matches(program(-x, nn.LeakyReLU(0.5)), -x + nn.LeakyReLU(0.5)(-x))
+    with pytest.raises(ShapeError, match="was fixed to"):
+        program(x, nn.LeakyReLU(0.25))
+    with pytest.raises(CaptureError, match="hold a PReLU"):
+        export_to_stablehlo(lambda x, layer: layer(x), (x, nn.PReLU()))

@@ -1,15 +1,16 @@
-"""Outputs that the paths return in different forms."""
+"""Outputs that the paths return in different forms, and those that are no tensors."""
 
 import json
 
 import pytest
 import torch
+from torch.distributions import Categorical, Independent, Normal
 from torch.export import Dim
 
 import hlo_export
 from hlo_export import ExportError, FormatError, SizeLimitWarning
 from lowering.ir import Calling
-from tests.harness import Case, Function, check_every_size, f32
+from tests.harness import Case, Function, check, check_every_size, f32
 
 N, M = Dim("n", min=1, max=3), Dim("m", min=1, max=3)
 
@@ -23,6 +24,7 @@ SQUEEZED = {
     "batch": Case(pooled, f32(N, 2, 3, 3)),
     "two-axes": Case(lambda x: (2, x.exp().squeeze(), x, x.squeeze(0)), f32(N, 1, M, 2)),
     "scalar": Case(lambda x: x.sum(1).squeeze(), f32(N, 2)),
+    "every-axis": Case(lambda x: x.squeeze() * 2, f32(*(Dim(name, min=1, max=2) for name in "abc"))),
     "by-hand": Case(lambda x: x[0] * 2 if len(x) == 1 else x, f32(N, M)),
 }
 
@@ -54,6 +56,13 @@ def test_a_count_may_be_squeezed():
     for artifact in (program, hlo_export.to_tflite(program)):
         for x in torch.ones(4, 3).tril(-1):
             torch.testing.assert_close(artifact(x), case.module(x))
+
+
+@pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning")
+def test_any_of_four_axes_may_be_squeezed():
+    case = Case(lambda x: x.squeeze().mean(), f32(*(Dim(name, min=1, max=512) for name in "abcd")))
+    places = [(1, 1, 1, 1), (1, 5, 1, 512), (2, 1, 3, 1), (2, 3, 4, 5)]
+    check(case, "tflite", [dict(zip("abcd", place, strict=True)) for place in places])
 
 
 def test_an_axis_of_size_one_that_only_some_paths_drop_is_a_limit():
@@ -92,3 +101,18 @@ def test_a_plain_zero_takes_the_type_of_the_other_paths_result(read):
 def test_a_float_is_not_cut_to_the_other_paths_integer():
     with pytest.warns(SizeLimitWarning, match=r"returns 0\.5 in place of"):
         Case(lambda x: x.argmax() if len(x) > 1 else 0.5, f32(N)).export()
+
+
+POLICIES = {
+    "categorical": lambda x: Categorical(x.softmax(-1)),
+    "nested": lambda x: Independent(Normal(x, x.exp()), 1),
+}
+
+
+@pytest.mark.parametrize("policy", POLICIES.values(), ids=list(POLICIES))
+def test_a_distribution_comes_back_as_one(policy):
+    program, x = Case(policy, f32(N, 4)).export(verify=True), torch.randn(3, 4)
+    got, wanted = hlo_export.to_tflite(program.bytecode())(x), policy(x)
+    assert type(got) is type(wanted) and got.batch_shape.numel() == 3
+    action = got.sample()
+    torch.testing.assert_close(got.log_prob(action), wanted.log_prob(action))

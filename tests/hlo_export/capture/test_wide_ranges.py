@@ -1,6 +1,5 @@
 """Numbers with too many values for a path each, in places where PyTorch would read them as plain ones."""
 
-import math
 import random
 
 import pytest
@@ -124,19 +123,3 @@ def test_a_buffer_as_a_position():
     program = export_to_stablehlo(model, (torch.randn(4),))
     for x in torch.randn(5, 4):
         assert_matches(program(x), model(x))
-
-
-OF_SEVERAL_SIZES = {
-    "exact-quotients": lambda x: x.view(int(x.numel() / len(x) / x.shape[2]), -1),
-    "root-of-a-quotient": lambda x: x.flatten()[: int(math.sqrt(x.numel() / (len(x) * 1.0)))],
-    "ratio": lambda x: x.flatten()[: int(len(x) * x.shape[1] / x.shape[2] * 0.7)],
-}
-
-
-@pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning")
-@pytest.mark.parametrize("target", ["polymorphic", "tflite"])
-@pytest.mark.parametrize("function", OF_SEVERAL_SIZES.values(), ids=list(OF_SEVERAL_SIZES))
-def test_a_float_of_several_sizes_is_rounded_at_all_of_them(function, target):
-    case = Case(function, f32(*(Dim(name, min=1, max=3000) for name in "abc")))
-    places = [(1, 1, 1), (90, 7, 7), (2, 3000, 3), (3, 2, 2999)]  # 90 * 0.7 is just below 63
-    check(case, target, [dict(zip("abc", place, strict=True)) for place in places])
