@@ -97,7 +97,9 @@ def bare_numbers(cached: Sequence[Route], changes: Changes) -> list[Route]:
     kinds: dict[Route, set[type]] = {}
     for route in cached:
         values = nested_members([change.value for _, change in changes[route]])
-        kinds.setdefault(_holder(route), set()).update({*map(type, values)} - {list, tuple, torch.Size, *PLAIN})
+        kinds.setdefault(_holder(route), set()).update(
+            {*map(type, values)} - {list, tuple, torch.Size, *PLAIN}
+        )
     bare = [holder for holder, found in kinds.items() if found and all(issubclass(x, Number) for x in found)]
     return [route for route in cached if _holder(route) in bare]
 
