@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import sympy
 
-from shape_inference.conditions import Comparison, Condition, all_of, any_of, eq, le, negate, sizes_in
+from shape_inference.conditions import Comparison, Condition, all_of, any_of, condition_names, eq, le, negate, sizes_in
 from shape_inference.expressions import (
     FloorDiv,
     Size,
@@ -19,6 +19,9 @@ from shape_inference.expressions import (
     symbol,
 )
 from shape_inference.regions import Region
+from shape_inference.shortening import length_of
+
+_SHORT = 24  # nodes
 
 
 def indicator(condition: Condition) -> Size:
@@ -35,6 +38,19 @@ def indicator(condition: Condition) -> Size:
 
 def _agree(region: Region, a: Condition, b: Condition) -> bool:
     return a == b or (region.proves(any_of(negate(a), b)) and region.proves(any_of(a, negate(b))))
+
+
+def as_bounds(region: Region, test: Condition) -> Condition:
+    """A long test of one Dim, such as `ceil(log2(n)) <= 5`, as the bounds that it comes to in `region`."""
+    names = condition_names(test)
+    if len(names) != 1 or sum(map(length_of, sizes_in(test))) <= _SHORT:
+        return test
+    dim = symbol(min(names))
+    low, high = region.given(test).bounds(dim)
+    if low is None or high is None:
+        return test
+    bounds = all_of(*(each for each in (le(low, dim), le(dim, high)) if not region.proves(each)))
+    return bounds if condition_names(bounds) and _agree(region, bounds, test) else test
 
 
 class Fork:

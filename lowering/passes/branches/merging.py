@@ -28,7 +28,7 @@ from shape_inference import (
     substitute,
     symbol,
 )
-from shape_inference.choices import Fork
+from shape_inference.choices import Fork, as_bounds
 from shape_inference.conditions import map_sizes
 from shape_inference.regions import Region, Specialised
 
@@ -111,7 +111,8 @@ class _Merger:
 
     def run(self, test: Condition, context: Sequence[Condition]) -> Guarded:
         facts = [*context, *self._zeros_where_unbound(test)]
-        self.fork = Fork(Region(SizeEnv(self.result.dims.values()), facts), test)
+        region = Region(SizeEnv(self.result.dims.values()), facts)
+        self.fork = Fork(region, as_bounds(region, test))
         self.either = functools.cache(self.fork.condition)
         known = [*self.result.graph.parameters, *(x for op in self.ops for x in op.results)]
         self.known = list(dict.fromkeys(n for x in known for n in x.shape if not isinstance(n, int)))

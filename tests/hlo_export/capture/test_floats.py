@@ -309,3 +309,12 @@ def test_a_float_of_several_sizes_is_rounded_at_all_of_them(function, target):
     case = Case(function, f32(*(Dim(name, min=1, max=3000) for name in "abc")))
     places = [(1, 1, 1), (90, 7, 7), (2, 3000, 3), (3, 2, 2999)]  # 90 * 0.7 is just below 63
     check(case, target, [dict(zip("abc", place, strict=True)) for place in places])
+
+
+@pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning")
+@pytest.mark.parametrize("target", ["polymorphic", "tflite"])
+def test_a_pad_to_the_next_power_of_two(target):
+    def padded(x):
+        return torch.nn.functional.pad(x, (0, 2 ** math.ceil(math.log2(len(x))) - len(x)))
+
+    check(Case(padded, f32(Dim("n", min=1, max=512))), target, [{"n": n} for n in (1, 3, 64, 65, 512)])
