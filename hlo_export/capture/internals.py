@@ -30,7 +30,6 @@ GLOBAL_HOOKS = (
 without_torch_function = torch._C.DisableTorchFunction
 torch_assert = torch._assert
 shape_as_tensor = torch._shape_as_tensor
-pad_packed_sequence = torch._pad_packed_sequence
 FAKE_TENSOR_LOG = fake_tensor.log  # it logs each error before raising it
 CAUSAL_MASK_TEST = "_detect_is_causal_mask"  # a function of `transformer_layers`
 CHECK_PREFIX = "_check"  # of `torch._check` and its kin

@@ -58,6 +58,24 @@ python -m tests.conformance --targets spellings
 | `resize_`, `resize_as_` | if it grows a view, reshapes a non-contiguous tensor or has a `memory_format` |
 | `apply_`, `map_`, `map2_` | unless its tensors are constants |
 | `from_dlpack`, `set_` | always |
+| `as_strided` | if it reads outside the tensor that its operand is a view of, or needs a view's gradient |
+| `as_strided_`, `as_strided_copy`, `as_strided_scatter` | unless it is contiguous and starts its storage |
+| `data_ptr()` | unless it is only compared with another. Two inputs count as different tensors |
+
+## Ops that OpInfo does not show
+
+These hold for a module, and not for an `ExportedProgram`.
+
+- `svd`, `linalg.svd` and `linalg.eigh` convert if the result depends only on their values.
+- `torch.vmap` follows PyTorch's batching rules. A few of those, as for a convolution or `cat`, fix a size.
+- `flex_attention` takes a `score_mod`, a block mask and grouped heads, and computes all the scores. As in
+  eager, the mask is the block mask's `mask_mod` alone.
+- A model may hold a sparse tensor, or make one with `sparse_coo_tensor` or `to_sparse()`. Products with dense
+  tensors, transposes, scaling, sums, `coalesce` and `to_dense` convert. It cannot be an input or a result.
+- A size can be nearly any number that an op takes: a window, a stride, an offset, a count of bins or groups,
+  or a float such as `1 / n`. These still need a [plain number](dynamic-shapes.md): an axis, a count of
+  results as in `chunk(n)`, a count of repeats as in `diff`, `matrix_power` and `rot90`, the stride and
+  dilation of a transposed convolution, and floats that are seldom computed, such as the `p` of a distance.
 
 ## StableHLO
 

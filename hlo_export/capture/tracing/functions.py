@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 
 from hlo_export.capture import gradients
-from hlo_export.capture.internals import pad_packed_sequence, shape_as_tensor
-from hlo_export.capture.tracing import foreach
+from hlo_export.capture.internals import shape_as_tensor
+from hlo_export.capture.tracing import factorisations, foreach, memory
 from hlo_export.capture.tracing.indexing import get_item, set_item
 from hlo_export.capture.tracing.literals import is_symbolic, tensor_from
 from hlo_export.capture.tracing.numbers import as_float
 from hlo_export.capture.tracing.recording import own_gradient
-from lowering.aten import resizing, schemas
+from lowering.aten import resizing
 from lowering.aten.internals import OpOverload
 from lowering.aten.refs import leaves_of, map_leaves
 from lowering.aten.registry import aten
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
 
 # `substitute(tracer, *args, **kwargs)` may return NotImplemented, to let the function itself run.
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {**foreach.SUBSTITUTES}
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {**foreach.SUBSTITUTES, **factorisations.SUBSTITUTES}
 
 
 def _substitutes(*functions: Any) -> Callable[[Any], Any]:
@@ -47,87 +47,11 @@ def _apply(tracer: Tracer, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     return tracer.apply(op, *args, **kwargs)
 
 
-def _straight_to(op: OpOverload) -> Callable[..., Any]:
-    def call(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-        if not is_symbolic(args, kwargs) or kwargs.get("return_indices"):
-            return NotImplemented
-        ignored = ("return_indices", "requires_grad")
-        given = {key: value for key, value in kwargs.items() if value is not None and key not in ignored}
-        args = (given.pop("input"), *args) if "input" in given else args
-        args = map_leaves(lambda x: x, args)  # a torch.Size becomes a tuple
-        if "out" not in given:
-            result = _apply(tracer, op, *args, **given)
-            return result.requires_grad_() if kwargs.get("requires_grad") else result
-        into = schemas.out_variant(op)
-        names = [argument.name for argument in schemas.arguments_of(into)]  # `out` settles dtype and device
-        return tracer.apply(into, *args, **{key: value for key, value in given.items() if key in names})
-
-    return call
-
-
-# Their schemas have plain numbers where models pass sizes, so PyTorch's argument parser would fix those.
-_POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)]
-_TAKE_SIZES: dict[Any, OpOverload] = {
-    torch.linspace: aten.linspace.default,
-    torch.logspace: aten.logspace.default,
-    F.one_hot: aten.one_hot.default,
-    torch.diagonal: aten.diagonal.default,
-    torch.Tensor.diagonal: aten.diagonal.default,
-    torch.Tensor.unfold: aten.unfold.default,
-    **{getattr(F, name): getattr(aten, name).default for name in (*_POOLS, "adaptive_avg_pool1d")},
-    torch.affine_grid_generator: aten.affine_grid_generator.default,
-    torch.fft.fftfreq: aten.fft_fftfreq.default,
-    torch.fft.rfftfreq: aten.fft_rfftfreq.default,
-    pad_packed_sequence: aten._pad_packed_sequence.default,
-}
-SUBSTITUTES.update({function: _straight_to(op) for function, op in _TAKE_SIZES.items()})
-
-
-def _adaptive_max_pool(op: OpOverload, rank: int) -> Callable[..., Any]:
-    def call(tracer: Tracer, input: torch.Tensor, output_size: Any, return_indices: bool = False) -> Any:
-        if not is_symbolic(output_size):
-            return NotImplemented
-        sizes = output_size if isinstance(output_size, list | tuple) else [output_size] * rank
-        sizes = [old if new is None else new for new, old in zip(sizes, input.shape[-rank:], strict=True)]
-        values, places = _apply(tracer, op, input, sizes)
-        return (values, places) if return_indices else values
-
-    return call
-
-
-for _rank in (1, 2, 3):
-    _name = f"adaptive_max_pool{_rank}d"
-    _pool = _adaptive_max_pool(getattr(aten, _name).default, _rank)
-    SUBSTITUTES[getattr(F, _name)] = _pool
-    SUBSTITUTES[getattr(F, f"{_name}_with_indices")] = functools.partial(_pool, return_indices=True)
-
-
 @_substitutes(F.pad)
 def _pad(tracer: Tracer, input: torch.Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Any:
     if mode != "constant" or not is_symbolic(value):
         return NotImplemented
     return _apply(tracer, aten.constant_pad_nd.default, input, list(pad), value)
-
-
-def _window(op: OpOverload, **defaults: Any) -> Callable[..., Any]:
-    """`op` is the overload that has every parameter, none of them with a default."""
-
-    def call(tracer: Tracer, window_length: Any, *args: Any, **kwargs: Any) -> Any:
-        given = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
-        return _straight_to(op)(tracer, window_length, **given)
-
-    return call
-
-
-SUBSTITUTES |= {
-    torch.bartlett_window: _window(aten.bartlett_window.periodic, periodic=True),
-    torch.blackman_window: _window(aten.blackman_window.periodic, periodic=True),
-    torch.hann_window: _window(aten.hann_window.periodic, periodic=True),
-    torch.hamming_window: _window(
-        aten.hamming_window.periodic_alpha_beta, periodic=True, alpha=0.54, beta=0.46
-    ),
-    torch.kaiser_window: _window(aten.kaiser_window.beta, periodic=True, beta=12.0),
-}
 
 
 def _as_method(name: str) -> Callable[..., Any]:
@@ -159,6 +83,7 @@ def _set_gradient(tracer: Tracer, x: torch.Tensor, value: torch.Tensor | None = 
     gradients.assign(x, gradients.GRAD, value)
 
 
+_substitutes(torch.as_strided, torch.Tensor.as_strided)(memory.as_strided)
 _substitutes(torch.Tensor.__getitem__)(get_item)
 _substitutes(torch.Tensor.__setitem__)(set_item)
 _substitutes(torch.tensor, torch.as_tensor, torch.asarray)(tensor_from)

@@ -129,22 +129,28 @@ class History:
 
         return self._decide(sources, shares, step.shape, wants_point=True)
 
+    def dense_order(self, step: Step) -> Sequence[int] | None:
+        """Its axes from the outermost in memory, or None if its elements leave gaps or overlap."""
+        if step.is_dense:
+            return range(len(step.shape))
+        fake = self._replayed(_ancestry([step]), self._b.usual_point())[step]
+        for order in (memory_order(fake), range(fake.ndim)):
+            if order and self._decide([step], lambda x, order=order: x.permute(*order).is_contiguous()):
+                return order
+        return None
+
     def strides(self, step: Step) -> list[Size]:
-        if self.is_contiguous(step):
-            return _dense_strides(step.shape, range(len(step.shape)))
-        order = memory_order(self._replayed(_ancestry([step]), self._b.usual_point())[step])
-        if order and self._decide([step], lambda x: x.permute(order).is_contiguous()):
-            return _dense_strides(step.shape, order)
-        return list(self._at_plain_sizes(step).stride())
+        """For a tensor that is no view."""
+        order = self.dense_order(step) if step.shape else ()
+        return (
+            list(self.at_plain_sizes(step).stride()) if order is None else _dense_strides(step.shape, order)
+        )
 
     def has(self, step: Step, flag: Callable[[torch.Tensor], bool]) -> bool:
         """For `is_conj` and `is_neg`, which only a view sets."""
         return not step.is_dense and self._decide([step], flag)
 
-    def storage_offset(self, step: Step) -> int:
-        return 0 if step.is_dense else int(self._at_plain_sizes(step).storage_offset())
-
-    def _at_plain_sizes(self, step: Step) -> torch.Tensor:
+    def at_plain_sizes(self, step: Step) -> torch.Tensor:
         steps = _ancestry([step])
         numbers = leaves_of([(each.shape, each.arguments) for each in steps])
         for size in dict.fromkeys(x for x in numbers if isinstance(x, sympy.Expr)):

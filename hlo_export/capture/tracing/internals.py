@@ -1,6 +1,7 @@
-"""The private names of torch that only the tracing of `torch.vmap` and its kin uses."""
+"""The private names of torch that only the tracer uses."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,11 @@ CUSTOM_FUNCTION = "custom_function_call"  # the op for an `autograd.Function` in
 def is_transformed(x: Any) -> bool:
     """Whether `x` is one of the wrappers in which `torch.vmap` and `torch.func` hand a tensor on."""
     return type(x) is torch.Tensor and torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
+def needs_pytorch(x: Any) -> bool:
+    """Whether autograd or `torch.vmap` must see each call on `x`, so that none may be replaced."""
+    return torch.is_tensor(x) and (is_transformed(x) or (x.requires_grad and torch.is_grad_enabled()))
 
 
 def lookups_by_index() -> contextlib.AbstractContextManager[Any]:
@@ -24,3 +30,11 @@ def is_default_score_mod(function: Any) -> bool:
     from torch.nn.attention.flex_attention import _identity
 
     return function is _identity
+
+
+def chosen_by_flag(function: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Return the function that one such as `F.max_pool2d` picks by `return_indices`, or else `function`."""
+    choice: Any = torch._jit_internal.boolean_dispatched.get(function)
+    if choice is None:
+        return function
+    return choice["if_true" if kwargs.get(choice["arg_name"], choice["default"]) else "if_false"]

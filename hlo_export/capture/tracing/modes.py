@@ -8,7 +8,7 @@ import torch
 
 from hlo_export.capture import backward
 from hlo_export.capture.internals import HigherOrderOperator
-from hlo_export.capture.tracing import control_flow
+from hlo_export.capture.tracing import control_flow, plain_numbers, sparse
 from hlo_export.capture.tracing.batching import flex_attention
 from hlo_export.capture.tracing.call_log import ANY, Formula, Recorder, TensorUse
 from hlo_export.capture.tracing.functions import SUBSTITUTES
@@ -77,8 +77,10 @@ class Functions(torch.overrides.TorchFunctionMode):
         tracer = self._tracer
 
         def run(*args: Any) -> Any:
+            if sparse.is_involved(func, leaves):
+                return sparse.call(tracer, func, args, kwargs)
             result = SUBSTITUTES[func](tracer, *args, **kwargs) if func in SUBSTITUTES else NotImplemented
-            return func(*args, **kwargs) if result is NotImplemented else result
+            return plain_numbers.call(tracer, func, args, kwargs) if result is NotImplemented else result
 
         result = tracer.recording.call(func, run, args, leaves)
         return tracer.adopted_number(result) if type(result) in SYMBOLIC_NUMBERS else result

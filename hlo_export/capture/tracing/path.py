@@ -33,6 +33,7 @@ from shape_inference import (
     SizeEnv,
     all_of,
     any_of,
+    canonical,
     eq,
     evaluate,
     format_size,
@@ -370,6 +371,7 @@ class Path(Context):
 
     def _meets_declared(self, size: Size, target: Size) -> bool:
         """Whether a size that depends on values meets one that follows from the Dims alone."""
+        size, target = canonical(size), canonical(target)
         is_declared = not isinstance(target, int) and self.sizes.example(target) is not None
         return is_declared and self.sizes.example(size) is None and not self.in_region
 

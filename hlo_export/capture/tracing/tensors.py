@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hlo_export.capture.tracing import loans, parts
+from hlo_export.capture.tracing import loans, memory, parts
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.history import Step
@@ -33,6 +33,11 @@ class Content:
     graph: Graph  # where its memory was made
     created_at: int  # and when, by the tracer's clock; 0 for the model's own
     faults: frozenset[Obstacle] = frozenset()  # the ops behind it that cannot be lowered
+
+
+def _model_asks() -> bool:
+    """Whether the model itself has called the caller."""
+    return is_model_file(sys._getframe(2).f_code.co_filename)
 
 
 class Traced(torch.Tensor):
@@ -111,9 +116,9 @@ class Traced(torch.Tensor):
         tracer = self.content.tracer
         if (value := tracer.known_value(self)) is None:
             raise tracer.b.refusal("the model turns a tensor into a NumPy array", "compute with torch there")
-        memory = tracer.outside(lambda: value.resolve_conj().resolve_neg().cpu().clone())
-        loans.lend(tracer, self.content.ref, memory)
-        return tracer.outside(memory.numpy)
+        copy = tracer.outside(lambda: value.resolve_conj().resolve_neg().cpu().clone())
+        loans.lend(tracer, self.content.ref, copy)
+        return tracer.outside(copy.numpy)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
@@ -127,11 +132,11 @@ class Traced(torch.Tensor):
 
     def stride(self, dim: Any = None) -> Any:  # type: ignore[override]
         tracer = self.content.tracer
-        strides = tuple(map(tracer.number, tracer.history.strides(self.content.step)))
+        strides = tuple(map(tracer.number, memory.placement(tracer, self)[0]))
         return strides if dim is None else strides[dim]
 
-    def storage_offset(self) -> int:
-        return self.content.tracer.history.storage_offset(self.content.step)
+    def storage_offset(self) -> Any:
+        return self.content.tracer.number(memory.placement(self.content.tracer, self)[1])
 
     def is_conj(self) -> bool:
         return self.is_complex() and self.content.tracer.history.has(self.content.step, torch.is_conj)
@@ -154,16 +159,13 @@ class Traced(torch.Tensor):
         return super()._base
 
     def untyped_storage(self) -> Any:
-        self._keep_model_from_memory()
-        return super().untyped_storage()
+        return memory.Storage(self.content.tracer, self) if _model_asks() else super().untyped_storage()
 
-    def data_ptr(self) -> int:
-        self._keep_model_from_memory()
-        return super().data_ptr()
+    def data_ptr(self) -> Any:
+        return memory.Address(self.content.tracer, self) if _model_asks() else super().data_ptr()
 
-    def const_data_ptr(self) -> int:
-        self._keep_model_from_memory()
-        return super().const_data_ptr()  # type: ignore[misc]
+    def const_data_ptr(self) -> Any:
+        return memory.Address(self.content.tracer, self) if _model_asks() else super().const_data_ptr()  # type: ignore[misc]
 
     @property
     def _version(self) -> int:  # type: ignore[override]

@@ -26,6 +26,7 @@ from hlo_export.capture.tracing.randomness import Generators
 from hlo_export.capture.tracing.recording import Recording
 from hlo_export.capture.tracing.seeded import drawn_now
 from hlo_export.capture.tracing.signals import CannotJoin, Refusal, Retrace, Signal, running
+from hlo_export.capture.tracing.sparse import Sparse
 from hlo_export.capture.tracing.tensors import Content, Traced
 from hlo_export.capture.tracing.text import Texts
 from hlo_export.capture.tracing.watcher import paused
@@ -192,6 +193,8 @@ class Tracer:
 
     def traced(self, x: torch.Tensor) -> Traced:
         if not (isinstance(x, Traced) and x.content.tracer is self):
+            if type(x) is Sparse:
+                raise self.b.refusal("a sparse tensor is returned or kept", "call to_dense() on it")
             x = self.stored(x)
         if self.memory.loans:
             loans.take_writes(self, x.content.ref)
@@ -461,16 +464,20 @@ class Tracer:
         """Only a write shows whether a `reshape` was a view, so only now is that settled."""
         self.oldest_write = min(self.oldest_write, target.content.created_at)
         self.read_sharing(target)
-        ref: Ref | None = target.content.ref
-        while ref is not None:
-            self._settle(ref)
-            ref = ref.parent
+        self.settle_views(target)
         root = target.content.ref.root
         for other in sorted(self._unsettled, key=lambda ref: self._unsettled[ref].serial):
             if other.root is root:
                 self._settle(other)
         if target.content.graph is not self.b.graph:
             raise self.b.refusal("a loop or branch changes an outer tensor in place", "return the new value")
+
+    def settle_views(self, x: Traced) -> None:
+        """Make sure that the root of its `Ref` is the memory that it really shares."""
+        ref: Ref | None = x.content.ref
+        while ref is not None:
+            self._settle(ref)
+            ref = ref.parent
 
     def is_view(self, x: Traced) -> bool:
         self._settle(x.content.ref)

@@ -90,18 +90,21 @@ def test_a_position_out_of_range_is_an_error(target):
             run(torch.randn(7, 4), torch.tensor(i))
 
 
-def test_a_views_offset_is_eagers_or_is_refused():
+def test_a_views_offset_is_eagers():
     def offsets(x):
         return x + x[len(x) - 3].storage_offset() + x[1:, 2:].storage_offset() + (x * 2).storage_offset()
 
-    check(Case(offsets, f32(Dim("few", min=3, max=7), 4)))
-    with pytest.raises(CaptureError, match="plain number"):
-        Case(offsets, f32(N, 4)).export()
+    check(Case(offsets, f32(Dim("many", min=3, max=700), 4)))
 
 
 @pytest.mark.parametrize(
     "ask",
-    [lambda x: x.untyped_storage(), lambda x: x.data_ptr(), lambda x: x.is_set_to(x), lambda x: x[1]._base],
+    [
+        lambda x: x.untyped_storage().size(),
+        lambda x: x.data_ptr() % 64,
+        lambda x: x.is_set_to(x),
+        lambda x: x[1]._base,
+    ],
 )
 def test_a_question_about_memory_is_refused(ask):
     with pytest.raises(CaptureError, match="memory"):

@@ -99,6 +99,6 @@ def test_matches_eager(case, target):
     check(case, target)
 
 
-def test_as_strided_of_a_view_is_refused():
+def test_as_strided_in_place_on_a_view_is_refused():
     with pytest.raises(hlo_export.LoweringError, match="contiguous"):
-        Case(lambda x: x[:, 1:].as_strided((2,), (1,)), X).export()
+        Case(lambda x: x[:, 1:].as_strided_((2,), (1,)), X).export()

@@ -31,7 +31,7 @@ def _magnitude(b: Builder, a: Tensor) -> Tensor:
     return b.select(norm > 0, norm, 1)
 
 
-def _refuse_vectors(values_only: str) -> Unsupported:
+def refuse_vectors(values_only: str) -> Unsupported:
     return Unsupported(
         "the signs of these vectors are LAPACK's own choice, so they would differ from PyTorch's",
         f"use {values_only} or torch.linalg.pinv, or factorise outside the model",
@@ -41,7 +41,7 @@ def _refuse_vectors(values_only: str) -> Unsupported:
 @rule(aten._linalg_svd)
 def svd(b: Builder, a: Tensor, full_matrices: bool, compute_uv: bool, driver: str | None = None) -> Tensors:
     if compute_uv:
-        raise _refuse_vectors("torch.linalg.svdvals")
+        raise refuse_vectors("torch.linalg.svdvals")
     scale, last = _magnitude(b, a), a.rank - 2
     columns = factorisations.orthogonalise(b, a / scale)[0]
     (values,) = b.sort([sqrt(total(columns * columns, -2)) * b.squeeze(scale, last)], last, descending=True)
@@ -61,7 +61,7 @@ def _symmetric(b: Builder, a: Tensor, triangle: str = "L") -> Tensor:
 def eigh(b: Builder, a: Tensor, triangle: str, compute_v: bool) -> Tensors:
     """A shift makes the matrix positive definite, so that its singular vectors are its eigenvectors."""
     if compute_v:
-        raise _refuse_vectors("torch.linalg.eigvalsh")
+        raise refuse_vectors("torch.linalg.eigvalsh")
     a = _symmetric(b, a, triangle)
     shifted = a / _magnitude(b, a) + identity_like(a, *a.shape[-2:]) * 1.125
     vectors = factorisations.orthogonalise(b, shifted)[1]

@@ -1,16 +1,23 @@
 """Convolutions of any rank, plain and transposed."""
 
-import itertools
+import functools
+import operator
 from typing import Any
 
-from lowering.aten.promotion import promoting
+import numpy as np
+
+from lowering.aten.promotion import narrow, promoting, widen
 from lowering.aten.registry import aten, rule
-from lowering.aten.rules.common import along, batched, imag, real
+from lowering.aten.rules.common import along, batched, element, imag, real
+from lowering.aten.rules.indexing.masks import unravel
 from lowering.aten.rules.shaping.padding import pad_or_crop
 from lowering.ir import Builder, Sizes, Tensor
 from lowering.library import windows
-from shape_inference import Size, canonical, floordiv, is_static, lt
+from lowering.library.scans import counted_loop
+from shape_inference import Size, canonical, floordiv, is_static, lt, product
 from shape_inference.windows import window_count
+
+_MOST_TAPS_SPELT_OUT = 256  # a larger kernel is a loop, which is slower
 
 
 def fixed(b: Builder, values: Sizes, count: int, what: str) -> list[int]:
@@ -18,44 +25,53 @@ def fixed(b: Builder, values: Sizes, count: int, what: str) -> list[int]:
 
 
 def convolve(
-    b: Builder,
-    x: Tensor,
-    weight: Tensor,
-    stride: list[int],
-    low: Sizes,
-    high: Sizes,
-    gaps: list[int],
-    groups: Size,
+    b: Builder, x: Tensor, weight: Tensor, stride: Sizes, low: Sizes, high: Sizes, gaps: Sizes, groups: Size
 ) -> Tensor:
-    if not is_static(*low, *high, groups):
+    is_fixed = is_static(groups, *stride, *gaps)
+    if not (is_fixed and is_static(*low, *high)):
         x = pad_or_crop(b, x, [0, 0, *low], [0, 0, *high], 0)
         low = high = [0] * len(stride)
-    if not isinstance(groups, int):
-        return _as_products(b, x, weight, stride, gaps, groups)
+    if not is_fixed:
+        return _tap_by_tap(b, x, weight, stride, gaps, groups)
     return b.convolution(x, weight, stride, low, high, gaps, groups)
 
 
-def _as_products(
-    b: Builder, x: Tensor, weight: Tensor, stride: list[int], gaps: list[int], groups: Size
-) -> Tensor:
-    """StableHLO fixes the number of groups, but not the batch of a product. So each group is one of those."""
+def _tap_by_tap(b: Builder, x: Tensor, weight: Tensor, stride: Sizes, gaps: Sizes, groups: Size) -> Tensor:
+    """StableHLO fixes a convolution's groups, stride and dilation, but not the batch of a product.
+
+    So each tap of the kernel is one product. Adding them as they come holds one shifted image at a time.
+    """
     total, channels, *kernel = weight.shape
-    kernel = [b.static(size, "the kernel size") for size in kernel]
     counts = [
         window_count(size, extent, step, 0, 0, gap)
         for size, extent, step, gap in zip(x.shape[2:], kernel, stride, gaps, strict=True)
     ]
     for count in counts:
         b.require(lt(0, count), "the kernel must fit into the padded input")
-    x = b.reshape(x, [x.shape[0], groups, channels, *x.shape[2:]])
-    taps = []
-    for tap in itertools.product(*map(range, kernel)):
-        start = [place * gap for place, gap in zip(tap, gaps, strict=True)]
-        limit = [at + (count - 1) * step + 1 for at, count, step in zip(start, counts, stride, strict=True)]
-        taps.append(b.slice(x, [0, 0, 0, *start], [*x.shape[:3], *limit], [1, 1, 1, *stride]))
-    weight = b.reshape(weight, [groups, b.sizes.simplify(floordiv(total, groups)), channels, len(taps)])
-    result = b.dot_general(weight, b.stack(taps, 3), ([2, 3], [2, 3]), ([0], [1]))
-    return b.reshape(b.move_axis(result, 2, 0), [x.shape[0], total, *counts])
+    dtype, outputs, taps = x.dtype, b.sizes.simplify(floordiv(total, groups)), product(kernel)
+    x = b.move_axis(b.reshape(widen(b, x), [x.shape[0], groups, channels, *x.shape[2:]]), 0, 2)
+    weight = b.reshape(widen(b, weight), [groups, outputs, channels, taps])
+    shape = [groups, outputs, x.shape[2], *counts]
+
+    def term(tap: int | Tensor) -> Tensor:
+        places: Any = unravel(b, tap, kernel) if isinstance(tap, Tensor) else np.unravel_index(tap, kernel)
+        seen = x
+        for axis, (place, count, step, gap) in enumerate(zip(places, counts, stride, gaps, strict=True), 3):
+            start = (place if isinstance(place, Tensor) else int(place)) * gap
+            if isinstance(start, Tensor) or not isinstance(step, int):
+                seen = b.take(seen, b.iota([count]) * step + start, axis)
+            else:
+                seen = b.slice_axis(seen, axis, start, start + (count - 1) * step + 1, step)
+        factors = element(b, weight, 3, tap) if isinstance(tap, int) else b.take(weight, tap, 3)
+        if channels == 1:
+            return b.broadcast(b.squeeze(factors, 2), shape, [0, 1]) * seen
+        return b.dot_general(factors, seen, ([2], [1]), ([0], [0]))
+
+    if isinstance(taps, int) and taps <= _MOST_TAPS_SPELT_OUT:
+        result = functools.reduce(operator.add, map(term, range(taps)))
+    else:
+        (result,) = counted_loop(b, taps, [b.full(shape, 0, x.dtype)], lambda tap, sum_: [sum_ + term(tap)])
+    return narrow(b, b.reshape(b.move_axis(result, 2, 0), [shape[2], total, *counts]), dtype)
 
 
 def _transposed(
@@ -104,7 +120,9 @@ def convolution(
     *backend_flags: bool,
 ) -> Tensor:
     rank = weight.rank - 2
-    steps, gaps = fixed(b, stride, rank, "the stride"), fixed(b, dilation, rank, "the dilation")
+    if transposed:
+        stride, dilation = fixed(b, stride, rank, "the stride"), fixed(b, dilation, rank, "the dilation")
+    steps, gaps = (list(values) * (rank // len(values)) for values in (stride, dilation))
     low, high = _padding(padding, weight.shape[2:], gaps)
     if transposed:
         extra = list(output_padding) * (rank // len(output_padding))

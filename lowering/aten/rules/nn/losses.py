@@ -75,17 +75,18 @@ def cross_entropy(
     weight: Tensor | None,
     reduction: int,
     ignored: Size,
-    smoothing: float,
+    smoothing: Any,
 ) -> Tensor:
     axis = _class_axis(x)
     scores, classes = log_softmax(b, x, axis), x.shape[axis]
+    share = b.tensor(smoothing, x.dtype)
     if target.dtype.is_floating_point:
-        target = b.convert(target, x.dtype) * (1 - smoothing) + b.constant(smoothing, x.dtype) / classes
+        target = b.convert(target, x.dtype) * (1 - share) + share / classes
         return _reduced(b, -total(_weighted(b, scores * target, weight), axis), reduction)
     losses, weights, counts = _labelled(b, scores, target, weight, ignored)
     if smoothing:
         uniform = b.select(counts, -total(_weighted(b, scores, weight), axis), 0)
-        losses = losses * (1 - smoothing) + uniform * smoothing / classes
+        losses = losses * (1 - share) + uniform * share / classes
     return _reduced(b, losses, reduction, weights)
 
 

@@ -28,7 +28,7 @@ class Window:
     stride: Size
     low: Size
     high: Size
-    dilation: int
+    dilation: Size
 
     @property
     def count(self) -> Size:
@@ -36,7 +36,7 @@ class Window:
 
     @property
     def is_fixed(self) -> bool:
-        return all(isinstance(n, int) for n in (self.kernel, self.stride, self.low, self.high))
+        return all(isinstance(n, int) for n in (self.kernel, self.stride, self.low, self.high, self.dilation))
 
     def starts(self, b: Builder) -> Tensor:
         return b.iota([self.count]) * self.stride - self.low
@@ -51,7 +51,7 @@ def windows_of(
     for axis, *along in zip(axes, kernel, stride or kernel, padding, dilation, strict=False):
         extent, step, low, gap = along
         high = b.sizes.simplify(trailing_padding(extent, step, low, gap, ceil_mode))
-        window = Window(axis, x.shape[axis], extent, step, low, high, b.static(gap, "dilation"))
+        window = Window(axis, x.shape[axis], extent, step, low, high, gap)
         found.append(window)
         b.require(le(1, window.count), "the input is smaller than the pooling window")
     return found
@@ -159,7 +159,7 @@ def avg_pool(
     padding: Sizes,
     ceil_mode: bool,
     with_padding: bool,
-    override: int | None = None,
+    override: Size | None = None,
 ) -> Tensor:
     sliding = windows_of(b, x, kernel, stride, padding, [1] * len(kernel), ceil_mode)
     divisor, wide = override or divisors(b, sliding, with_padding), widen(b, x)

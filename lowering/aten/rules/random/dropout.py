@@ -5,6 +5,7 @@ import torch
 from lowering.aten.context import Context
 from lowering.aten.promotion import promoting
 from lowering.aten.registry import Rule, aten, rule
+from lowering.aten.rules.common import is_number
 from lowering.aten.rules.random.bits import coin_flips, seeded_rule
 from lowering.aten.rules.random.distributions import uniform
 from lowering.ir import Tensor
@@ -22,6 +23,8 @@ def native_dropout(b: Context, x: Tensor, probability: float, train: bool | None
 
 @promoting()
 def _rescaled(b: Context, x: Tensor, kept: Tensor, probability: float) -> Tensor:
+    if not is_number(probability):
+        return x * b.select(kept, 1 / (1 - b.tensor(probability, x.dtype)), 0)
     return x * (b.convert(kept, x.dtype) * (0 if probability == 1 else 1 / (1 - probability)))
 
 
@@ -37,7 +40,8 @@ def _dropout(apply: Rule, whole_channels: bool) -> Rule:
         if not train or probability == 0:
             return x
         shape = x.shape[:2] + (1,) * (x.rank - 2) if whole_channels else x.shape
-        return apply(b, x, coin_flips(b, shape, 1 - probability), probability)
+        chance = probability if is_number(probability) else b.tensor(probability, torch.float32)
+        return apply(b, x, coin_flips(b, shape, 1 - chance), probability)
 
     return lower
 

@@ -8,7 +8,17 @@ import torch
 
 from lowering.aten.promotion import narrow, promoting, sum_type, widen
 from lowering.aten.registry import Rule, aten, rule
-from lowering.aten.rules.common import absolute, along_axis, axes_of, exp, is_nan, log, sqrt
+from lowering.aten.rules.common import (
+    absolute,
+    along_axis,
+    axes_of,
+    exp,
+    is_finite,
+    is_nan,
+    is_number,
+    log,
+    sqrt,
+)
 from lowering.aten.rules.pointwise.arithmetic import power
 from lowering.ir import Builder, Tensor
 from lowering.library import norms
@@ -156,6 +166,14 @@ def vector_norm(
     size = x if order == 2 and not dtype.is_complex else absolute(x)
     if order == 0:
         result = b.reduce(b.convert(b.ne(size, 0), size.dtype), "add", axes, keepdim)
+    elif not is_number(order):
+        exponent = b.tensor(order, size.dtype)
+        b.check(
+            b.ne(exponent, 0) & is_finite(exponent), "a computed order of a norm must be finite and not 0"
+        )
+        result = b.elementwise(
+            "power", b.reduce(b.elementwise("power", size, exponent), "add", axes, keepdim), 1 / exponent
+        )
     elif math.isinf(order):
         result = b.reduce(size, "maximum" if order > 0 else "minimum", axes, keepdim)
     else:

@@ -41,7 +41,7 @@ def _extent(b: Builder, x: Tensor, margin: float) -> tuple[Tensor, Tensor]:
 
 @rule(aten.histc)
 @promoting()
-def histc(b: Builder, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+def histc(b: Builder, x: Tensor, bins: Size, low: Any, high: Any) -> Tensor:
     x = flattened(b, x)
     low, high = _extent(b, x, 1) if low == high else (b.tensor(low, x.dtype), b.tensor(high, x.dtype))
     inside = (x >= low) & (x <= high)

@@ -15,7 +15,8 @@ from lowering.aten.registry import Rule, aten, rule
 from lowering.aten.rules.common import is_number
 from lowering.ir import Builder, RuntimeScalar, Tensor, Unsupported
 from lowering.library.positions import diagonal_offsets
-from shape_inference import Size, ceildiv, is_static, maximum
+from lowering.library.scans import cumsum
+from shape_inference import Size, ceildiv, floordiv, is_static, maximum
 
 Dtype = torch.dtype | None
 
@@ -64,6 +65,11 @@ _register_filled(
 def _arange_length(b: Builder, start: Any, end: Any, step: Any) -> Size:
     if all(map(is_number, (start, end, step))) and not is_static(start, end, step):
         return max(math.ceil((end - start) / step), 0)
+    return b.sizes.simplify(maximum(ceildiv(*_whole_span(start, end, step)), 0))
+
+
+def _whole_span(start: Any, end: Any, step: Any) -> tuple[Size, Size]:
+    """The distance to go and the step, scaled to whole numbers and turned upwards."""
     numbers = [Fraction(n) for n in (start, end, step) if isinstance(n, float)]
     scale = math.lcm(*(n.denominator for n in numbers))
     if scale > 1024 or any(isinstance(n, RuntimeScalar) for n in (start, end, step)):
@@ -72,8 +78,7 @@ def _arange_length(b: Builder, start: Any, end: Any, step: Any) -> Size:
             "take an arange of integers and scale it, or use linspace",
         )
     start, end, step = (int(n * scale) if isinstance(n, float) else n * scale for n in (start, end, step))
-    span, step = (start - end, -step) if is_number(step) and step < 0 else (end - start, step)
-    return b.sizes.simplify(maximum(ceildiv(span, step), 0))
+    return (start - end, -step) if is_number(step) and step < 0 else (end - start, step)
 
 
 @rule(aten.arange.start, aten.arange.start_step)
@@ -84,6 +89,10 @@ def arange(b: Builder, start: Any, end: Any, step: Any = 1, *, dtype: Dtype) -> 
     length = _arange_length(b, start, end, step)
     if all(map(is_number, (start, end, step))) and dtype.is_floating_point:
         return b.constant((start + step * torch.arange(length, dtype=torch.float64)).numpy(), dtype)
+    return _ramp(b, start, step, length, dtype)
+
+
+def _ramp(b: Builder, start: Any, step: Any, length: Size, dtype: torch.dtype) -> Tensor:
     values = b.convert(b.iota([length]), compute_type(dtype))
     values = values if step == 1 else values * step
     return b.convert(values if start == 0 else values + start, dtype)
@@ -92,6 +101,16 @@ def arange(b: Builder, start: Any, end: Any, step: Any = 1, *, dtype: Dtype) -> 
 @rule(aten.arange.default)
 def arange_to(b: Builder, end: Any, *, dtype: Dtype) -> Tensor:
     return arange(b, 0, end, dtype=dtype)
+
+
+@rule(aten.range)
+def inclusive_range(b: Builder, start: Any, end: Any, step: Any = 1, *, dtype: Dtype) -> Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    if all(map(is_number, (start, end, step))):
+        steps = torch.arange(int((end - start) / step + 1), dtype=torch.float64)
+        return b.constant((start + step * steps).numpy(), dtype)
+    span, stride = _whole_span(start, end, step)
+    return _ramp(b, start, step, b.sizes.simplify(floordiv(span, stride) + 1), dtype)
 
 
 def _spaced(b: Builder, start: Any, end: Any, steps: Size, dtype: torch.dtype) -> Tensor:
@@ -155,14 +174,52 @@ def triu(b: Builder, x: Tensor, diagonal: Size = 0) -> Tensor:
     return b.select(diagonal_offsets(b, *x.shape[-2:]) >= diagonal, x, 0)
 
 
-def _triangle_indices(function: Any) -> Rule:
-    def lower(b: Builder, *sizes: Size, dtype: Dtype) -> Any:
-        if not is_static(*sizes):
-            return NotImplemented
-        return b.constant(function(*sizes).numpy(), dtype or torch.int64)
+def _count_below(rows: Size, columns: Size, diagonal: Size) -> Size:
+    """How many elements lie on or below a diagonal: a triangle, less the parts of it that stick out."""
+
+    def twice_triangle(side: Size) -> Size:
+        return maximum(side, 0) * (maximum(side, 0) + 1)
+
+    whole, top = twice_triangle(rows + diagonal), twice_triangle(diagonal)
+    right, both = twice_triangle(rows + diagonal - columns), twice_triangle(diagonal - columns)
+    return floordiv(whole - top - right + both, 2)
+
+
+def _triangle_indices(is_upper: bool) -> Rule:
+    def lower(b: Builder, rows: Size, columns: Size, offset: Size, dtype: Dtype) -> Tensor:
+        dtype = dtype or torch.int64
+        if is_static(rows, columns, offset):
+            function: Any = torch.triu_indices if is_upper else torch.tril_indices
+            return b.constant(function(rows, columns, offset).numpy(), dtype)
+        count = _count_below(columns, rows, -offset) if is_upper else _count_below(rows, columns, offset)
+        count = b.sizes.simplify(count)
+        edges = b.clamp(b.iota([rows]) + (offset if is_upper else offset + 1), 0, columns)
+        ends = cumsum(b, columns - edges if is_upper else edges, 0)  # of each row, among the results
+        marks = b.scatter(
+            b.full([count + 1], 0, torch.int32), b.unsqueeze(ends, 1), b.constant(1, torch.int32), "add"
+        )
+        row = b.slice_axis(cumsum(b, marks, 0), 0, 0, count)
+        column = b.iota([count]) + b.take((columns if is_upper else edges) - ends, row, 0)
+        return b.convert(b.stack([row, column], 0), dtype)
 
     return lower
 
 
-rule(aten.tril_indices)(_triangle_indices(torch.tril_indices))
-rule(aten.triu_indices)(_triangle_indices(torch.triu_indices))
+rule(aten.tril_indices)(_triangle_indices(is_upper=False))
+rule(aten.triu_indices)(_triangle_indices(is_upper=True))
+
+
+@rule(aten.combinations)
+def combinations(b: Context, x: Tensor, count: int, with_replacement: bool) -> Any:
+    if count != 2:
+        return NotImplemented
+    pairs = b.call(aten.triu_indices.default, x.shape[0], x.shape[0], 0 if with_replacement else 1)
+    return b.take(x, b.transpose(pairs, [1, 0]), 0)
+
+
+@rule(aten.vander)
+def vander(b: Context, x: Tensor, count: Size | None, increasing: bool) -> Tensor:
+    shape = [x.shape[0], x.shape[0] if count is None else count]
+    factors = b.select(b.eq(b.iota(shape, 1), 0), 1, b.unsqueeze(x, 1))
+    powers = b.call(aten.cumprod.default, factors, 1)
+    return powers if increasing else b.reverse(powers, [1])

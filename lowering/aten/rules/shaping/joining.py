@@ -8,6 +8,7 @@ import torch
 from lowering.aten.registry import aten, rule
 from lowering.aten.rules.common import axes_of, replaced, with_rank
 from lowering.aten.rules.shaping.padding import pad_or_crop
+from lowering.aten.rules.shaping.views import diagonal
 from lowering.ir import Builder, Tensor, sorting_order
 from lowering.library.positions import diagonal_offsets, flattened
 from shape_inference import Size, all_of, ceildiv, le, maximum, mod, product
@@ -81,7 +82,7 @@ def roll(b: Builder, x: Tensor, shifts: Sequence[Size], dims: Sequence[int]) -> 
 
 
 @rule(aten.pixel_shuffle)
-def pixel_shuffle(b: Builder, x: Tensor, factor: int) -> Tensor:
+def pixel_shuffle(b: Builder, x: Tensor, factor: Size) -> Tensor:
     *lead, channels, height, width = x.shape
     channels, n = channels // factor**2, len(lead)
     blocks = b.reshape(x, [*lead, channels, factor, factor, height, width])
@@ -90,7 +91,7 @@ def pixel_shuffle(b: Builder, x: Tensor, factor: int) -> Tensor:
 
 
 @rule(aten.pixel_unshuffle)
-def pixel_unshuffle(b: Builder, x: Tensor, factor: int) -> Tensor:
+def pixel_unshuffle(b: Builder, x: Tensor, factor: Size) -> Tensor:
     *lead, channels, height, width = x.shape
     height, width, n = height // factor, width // factor, len(lead)
     blocks = b.reshape(x, [*lead, channels, height, factor, width, factor])
@@ -105,14 +106,27 @@ def channel_shuffle(b: Builder, x: Tensor, groups: Size) -> Tensor:
 
 
 @rule(aten.diag_embed)
-def diag_embed(b: Builder, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+def diag_embed(b: Builder, x: Tensor, offset: Size, dim1: int, dim2: int) -> Tensor:
     last = x.rank - 1
-    columns = b.pad_axis(x, last, max(offset, 0), max(-offset, 0))
+    columns = b.pad_axis(x, last, maximum(offset, 0), maximum(-offset, 0))
     size = columns.shape[last]
     matrices = b.select(b.eq(diagonal_offsets(b, size, size), offset), b.unsqueeze(columns, last), 0)
     places = [dim1 % matrices.rank, dim2 % matrices.rank]
     others = [axis for axis in range(matrices.rank) if axis not in places]
     return b.transpose(matrices, sorting_order(others + places))
+
+
+@rule(aten.diagflat)
+def diagflat(b: Builder, x: Tensor, offset: Size) -> Tensor:
+    return diag_embed(b, b.reshape(x, [x.numel]), offset, 0, 1)
+
+
+@rule(aten.diag)
+def diag(b: Builder, x: Tensor, offset: Size) -> Tensor:
+    return diagflat(b, x, offset) if x.rank == 1 else diagonal(b, x, offset, 0, 1)
+
+
+rule(aten.linalg_diagonal)(lambda b, x, offset, dim1, dim2: diagonal(b, x, offset, dim1, dim2))
 
 
 @rule(aten.resize)

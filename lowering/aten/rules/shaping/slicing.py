@@ -1,5 +1,6 @@
 """Taking a part of an axis, and overwriting such a part."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -95,6 +96,16 @@ def chunk(b: Builder, x: Tensor, chunks: int, dim: int) -> list[Tensor]:
 def tensor_split(b: Builder, x: Tensor, sections: Size, dim: int) -> list[Tensor]:
     count, size = b.static(sections, _PARTS), x.shape[dim]
     return split_with_sizes(b, x, [floordiv(size + count - 1 - i, count) for i in range(count)], dim)
+
+
+@rule(aten.tensor_split.indices)
+def split_at(b: Builder, x: Tensor, places: Sequence[Size], dim: int) -> list[Tensor]:
+    return [slice_(b, x, dim, start, end, 1) for start, end in itertools.pairwise([None, *places, None])]
+
+
+rule(aten.vsplit.array)(lambda b, x, places: split_at(b, x, places, 0))
+rule(aten.hsplit.array)(lambda b, x, places: split_at(b, x, places, min(x.rank - 1, 1)))
+rule(aten.dsplit.array)(lambda b, x, places: split_at(b, x, places, 2))
 
 
 @rule(aten.unbind.int, aten.unbind_copy.int)

@@ -63,3 +63,10 @@ def gradient(
     if not isinstance(spacing, Sequence):
         spacing = [1 if spacing is None else spacing] * len(dims)
     return [_derivative(b, x, dim % x.rank, own, edge_order) for dim, own in zip(dims, spacing, strict=True)]
+
+
+@rule(aten.trapz.dx, aten.trapezoid.dx)
+@promoting(to_float=True)
+def trapezoid(b: Builder, y: Tensor, dx: Any, dim: int) -> Tensor:
+    later, earlier = _neighbours(b, y, dim % y.rank)
+    return b.reduce(later + earlier, "add", [dim % y.rank]) * dx / 2
