@@ -1,14 +1,19 @@
-"""Leaving out the arithmetic of products and convolutions, in an eager run that only shows what is called."""
+"""Leaving out products, convolutions and large tensors' arithmetic, in an eager run that only shows what is called."""
 
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 
-from lowering.aten.refs import map_leaves
+from lowering.aten import schemas
+from lowering.aten.internals import schema_of
+from lowering.aten.refs import leaves_of, map_leaves
 from lowering.aten.registry import aten
 
 _HEAVY = frozenset(getattr(aten, name).default for name in "mm addmm bmm baddbmm convolution".split())
+_HEAVY_IF_LARGE = frozenset({aten._softmax.default, aten.clone.default, aten.constant_pad_nd.default})
+_LARGE = 1 << 18  # elements
 
 
 class NeedsValues(BaseException):
@@ -25,13 +30,32 @@ class DryRun:
     def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         if op is aten._local_scalar_dense.default and self._has_skipped:
             raise NeedsValues
-        if op not in _HEAVY or kwargs or not all(map(_is_dense_float, args)):
+        if not self._is_heavy(op, args, kwargs) or not all(map(_is_dense_float, args)):
             return op(*args, **kwargs)
-        key = op, repr([(x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in args])
+        key = op, repr([(x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in args]), repr(kwargs)
         if key not in self._results:
-            self._results[key] = op(*map_leaves(_on_meta_device, args))
+            self._results[key] = op(*map_leaves(_on_meta_device, args), **kwargs)
         self._has_skipped = True
-        return torch.zeros_like(self._results[key], device=args[0].device)
+        return _zeros_like(self._results[key], next(filter(torch.is_tensor, args)).device)
+
+    def _is_heavy(self, op: Any, args: Any, kwargs: Any) -> bool:
+        if op in _HEAVY:
+            return not kwargs
+        if not self._has_skipped or not any(torch.is_tensor(x) and x.numel() >= _LARGE for x in args):
+            return False
+        if op not in _HEAVY_IF_LARGE and torch.Tag.pointwise not in getattr(op, "tags", ()):
+            return False
+        if schemas.written_arguments(op) or any(map(torch.is_tensor, leaves_of(kwargs))):
+            return False
+        return [str(each.type) for each in schema_of(op).returns] == ["Tensor"]
+
+
+def _zeros_like(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if x.numel() < _LARGE or device.type != "cpu":
+        return torch.zeros_like(x, device=device)
+    # NumPy's zeros cost nothing until they are touched.
+    memory = torch.from_numpy(np.zeros(x.untyped_storage().nbytes(), np.uint8))
+    return memory.view(x.dtype).as_strided(x.shape, x.stride())
 
 
 def _is_dense_float(x: Any) -> bool:
