@@ -1,8 +1,10 @@
 """Telling the model's own code from that of PyTorch, Python and this package, on the call stack."""
 
 import functools
+import importlib.metadata
 import itertools
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -26,9 +28,24 @@ _NUMERICS = tuple(map(_folder_of, ("numpy", "sympy", "mpmath")))
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
+@functools.cache
 def is_installed(file: str) -> bool:
     """Whether the file belongs to a package that was installed, as against the user's own project."""
-    return "site-packages" in file or "dist-packages" in file
+    if "site-packages" in file or "dist-packages" in file:
+        return True
+    folders = (os.path.join(folder, "") for folder in sys.path if folder)  # as `pip --target` fills them
+    return any(
+        file.removeprefix(folder).partition(os.sep)[0] in _installed_in(folder)
+        for folder in folders
+        if file.startswith(folder)
+    )
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """Return the packages and modules that an installer has recorded there."""
+    records = (each.read_text("RECORD") or "" for each in importlib.metadata.distributions(path=[folder]))
+    return frozenset(re.split("[/,]", line)[0] for record in records for line in record.splitlines())
 
 
 def is_our_file(file: str) -> bool:
