@@ -13,7 +13,8 @@ import torch
 from torch.export import Dim
 
 from hlo_export.capture import trees
-from hlo_export.capture.examples import made_up_inputs, tensor_of
+from hlo_export.capture.arrays import array_of, takes_arrays, tensor_of
+from hlo_export.capture.examples import made_up_inputs
 from hlo_export.capture.internals import DimHint, map_over_shapes
 from hlo_export.capture.specs import entries_by_id
 from hlo_export.capture.torchscript.arguments import signature_of
@@ -43,14 +44,16 @@ class Declaration:
     shapes: list[Shape | None] = field(default_factory=list)
     dims: dict[str, DimRange] = field(default_factory=dict)
     unnamed: dict[str, tuple[str, bool]] = field(default_factory=dict)  # its axis, and whether it is AUTO
+    arrays: set[int] = field(default_factory=set)  # the leaves that the model takes as NumPy's arrays
 
     def call(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return pytree.tree_unflatten(list(leaves), self.structure)
+        given = [array_of(x) if place in self.arrays else x for place, x in enumerate(leaves)]
+        return pytree.tree_unflatten(given, self.structure)
 
     def like_dynamic_shapes(self, entries: Sequence[Any]) -> dict[str, Any]:
         """One entry for each leaf, nested as `dynamic_shapes` is."""
         markers = [_Int(position) for position in range(len(entries))]
-        args, kwargs = trees.with_dicts(self.call(_marked(self.leaves, markers)))
+        args, kwargs = trees.with_dicts(pytree.tree_unflatten(_marked(self.leaves, markers), self.structure))
         found = dict(zip(map(id, pytree.tree_leaves((args, kwargs))), entries, strict=True))
         named = dict(self.forward.bind(*args, **kwargs).arguments)
         return map_over_shapes(lambda path, leaf: found.get(id(leaf)), named)
@@ -118,9 +121,10 @@ def declare(
         raise CaptureError(f"the example inputs do not fit {name}{forward}: {error}") from None
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(_taking(forward), *trees.with_dicts((args, kwargs)))
-    trees.require_no_other_tensors((args, dict(kwargs or {})))
-    leaves, structure = trees.flatten((args, dict(kwargs or {})))
-    leaves = [_own_object(tensor_of(leaf)) for leaf in leaves]
+    example = args, dict(kwargs or {})
+    trees.require_no_other_tensors(example)
+    given, structure = trees.flatten(example)
+    leaves = [_own_object(tensor_of(leaf)) for leaf in given]
     declaration = Declaration(forward, structure, [int(x) if type(x) is _Int else x for x in leaves])
     if unknown := [leaf for leaf in leaves if not (isinstance(leaf, _LEAVES) or _is_activation(leaf))]:
         raise CaptureError(
@@ -134,6 +138,8 @@ def declare(
     for leaf in leaves:
         where, spec = specs.get(id(leaf), ("", None))
         declaration.shapes.append(_shape(declaration, leaf, where, spec))
+    if takes_arrays(model, example):
+        declaration.arrays = {place for place, leaf in enumerate(given) if isinstance(leaf, np.ndarray)}
     return declaration
 
 

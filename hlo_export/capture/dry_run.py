@@ -1,4 +1,4 @@
-"""Leaving out products, convolutions and large tensors' arithmetic, in an eager run that only shows what is called."""
+"""Leaving out heavy arithmetic, in an eager run that only shows what is called."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -32,7 +32,11 @@ class DryRun:
             raise NeedsValues
         if not self._is_heavy(op, args, kwargs) or not all(map(_is_dense_float, args)):
             return op(*args, **kwargs)
-        key = op, repr([(x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in args]), repr(kwargs)
+        key = (
+            op,
+            repr([(x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in args]),
+            repr(kwargs),
+        )
         if key not in self._results:
             self._results[key] = op(*map_leaves(_on_meta_device, args), **kwargs)
         self._has_skipped = True

@@ -1,16 +1,14 @@
-"""Example inputs: taking them from NumPy, and making them up from shapes that spell out every axis."""
+"""Making up example inputs from shapes that spell out every axis."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import Dim
 
 from hlo_export.capture.internals import DimHint
 from hlo_export.errors import CaptureError
 from hlo_export.interface.dims import size_of
-from lowering.ir import dtypes
 from shape_inference import evaluate
 from shape_inference.solving import linear_form
 
@@ -60,15 +58,3 @@ def made_up_inputs(dynamic_shapes: Any) -> tuple[tuple[Any, ...], dict[str, Any]
     if isinstance(dynamic_shapes, Mapping):
         return (), {name: example(spec) for name, spec in dynamic_shapes.items()}
     return tuple(map(example, dynamic_shapes or ())), {}
-
-
-def tensor_of(leaf: Any) -> Any:
-    """Return a tensor for an array of NumPy's or JAX's, Python's number for NumPy's, or else `leaf`."""
-    if isinstance(leaf, np.generic):
-        return leaf.item()
-    if not (isinstance(leaf, np.ndarray) or dtypes.is_jax_array(leaf)):
-        return leaf
-    if isinstance(leaf, np.ma.MaskedArray) or not dtypes.is_supported(leaf.dtype):
-        what = "a masked array" if isinstance(leaf, np.ma.MaskedArray) else f"an array of {leaf.dtype}"
-        raise CaptureError(f"the example inputs hold {what}\n  fix: pass one that a tensor can hold")
-    return dtypes.to_torch(np.array(leaf, order="C"))

@@ -4,6 +4,7 @@ Their classes are not registered, since the model's own use of pytree would then
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,10 +52,14 @@ def leaves(value: Any) -> list[Any]:
     return flatten(value)[0]
 
 
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    found, structure = flatten(value)
+    return pytree.tree_unflatten(map(function, found), structure)
+
+
 def cloned(value: Any) -> Any:
     """Return `value` with a copy of each tensor."""
-    found, structure = flatten(value)
-    return pytree.tree_unflatten([x.clone() if torch.is_tensor(x) else x for x in found], structure)
+    return mapped(lambda x: x.clone() if torch.is_tensor(x) else x, value)
 
 
 def with_dicts(value: Any) -> Any:

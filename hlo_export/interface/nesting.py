@@ -216,6 +216,8 @@ def unflatten(tree: Tree, values: Sequence[Any], like: Any = _ABSENT) -> Any:
         ((leaf, content),) = tree.items()
         if leaf == "constant":
             return content if like is _ABSENT else like
+        if isinstance(like, np.ndarray):
+            return dtypes.to_numpy(values[content])
         return values[content] if leaf == "tensor" else NUMBER_KINDS[leaf](values[content])
     keys, branches = tree["keys"], tree["children"]
     models = [_ABSENT] * len(branches) if like is _ABSENT else _children(tree, like, "the example")

@@ -15,6 +15,7 @@ from hlo_export.artifacts.methods import Methods
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.capture import trees
+from hlo_export.capture.arrays import takes_arrays, tensor_of
 from hlo_export.capture.roots import method_of
 from hlo_export.errors import CaptureError, ExportError, VerificationError
 from hlo_export.interface.signature import Signature
@@ -76,6 +77,8 @@ def verify(
             guessed |= set() if is_first else {name}
         elif own is None and is_first:
             raise ExportError("a loaded artifact does not know its model; call verify(artifact, model)")
+        if example is not None and callable(own) and not takes_arrays(own, example):
+            example = trees.mapped(tensor_of, example)
         comparisons[name] = None if own is None else Comparison(part, program, own, example, tolerance, owner)
     return _combined(artifact, comparisons, guessed)
 

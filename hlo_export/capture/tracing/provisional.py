@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
 
 _KEEP_THEIR_ARGUMENT = ("__setattr__", "__setitem__")
+AN_INPUT = Location("an input")  # among the lines of a stand-in for which there is no real thing
 
 
 def origin(tracer: Tracer) -> frozenset[Location] | None:
@@ -31,6 +32,9 @@ def origin(tracer: Tracer) -> frozenset[Location] | None:
 
 
 def give_up(tracer: Tracer, lines: frozenset[Location] | set[Location]) -> NoReturn:
+    if AN_INPUT in lines:
+        reason = "the model takes a NumPy array, and uses it in a way that cannot be traced"
+        raise tracer.b.refusal(reason, "pass a tensor, or call torch.from_numpy on it first")
     tracer.exploration.plain_lines |= lines
     raise NewState
 

@@ -189,8 +189,36 @@ def test_numpy_arrays_stand_for_tensors():
     program = export_to_stablehlo(model, example, dynamic_shapes=(ROWS,), verify=True)
     x = torch.randn(5, 3)
     assert_matches(torch.as_tensor(program(x.numpy())), model(x))
+    assert hlo_export.verify(program, model, (example,)).ok
     with pytest.raises(CaptureError, match="an array of <U1"):
         export_to_stablehlo(model, (np.array(["a"]),))
+
+
+class OnArrays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 2)
+
+    def forward(self, pixels, extra):
+        if isinstance(pixels, np.ndarray):
+            pixels = torch.from_numpy((pixels - pixels.max(0)).astype(np.float32) / 255)
+        return self.layer(pixels) + torch.from_numpy(extra["shift"])
+
+
+def test_a_model_that_takes_arrays_computes_as_numpy_does():
+    def call(rows):
+        pixels = np.random.default_rng(rows).integers(0, 255, (rows, 3), np.int32)
+        return pixels, {"shift": np.ones(2, np.float32)}
+
+    model = OnArrays()
+    program = export_to_stablehlo(model, call(2), dynamic_shapes=(ROWS, None), verify=True)
+    assert_matches(torch.as_tensor(program(*call(5))), model(*call(5)))
+    assert hlo_export.verify(hlo_export.load(program.bytecode()), model, call(3)).ok
+
+
+def test_what_numpy_would_compute_otherwise_is_refused():
+    with pytest.raises(CaptureError, match=r"(?s)takes a NumPy array.*x\.std"):
+        export_to_stablehlo(lambda x: torch.as_tensor(x / x.std()), (np.arange(4, dtype=np.float32),))
 
 
 def test_numpy_scalars_stand_for_numbers():
