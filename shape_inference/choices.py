@@ -6,7 +6,17 @@ from collections.abc import Iterable, Iterator
 
 import sympy
 
-from shape_inference.conditions import Comparison, Condition, all_of, any_of, condition_names, eq, le, negate, sizes_in
+from shape_inference.conditions import (
+    Comparison,
+    Condition,
+    all_of,
+    any_of,
+    condition_names,
+    eq,
+    le,
+    negate,
+    sizes_in,
+)
 from shape_inference.expressions import (
     FloorDiv,
     Size,

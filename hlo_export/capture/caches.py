@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hlo_export.capture import trees
 from hlo_export.capture.assembly import Change
 from hlo_export.capture.calls import Caller
 from hlo_export.capture.eager import undone
@@ -39,7 +40,6 @@ from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.watcher import Watcher
 from hlo_export.capture.variables import Variables
 from hlo_export.errors import ExportError
-from lowering.aten.internals import pytree
 from lowering.ir import RuntimeScalar, Tensor, inputs_of
 from shape_inference import SizeEnv, evaluate, names_in, ne, symbol
 from shape_inference.conditions import holds
@@ -260,7 +260,7 @@ def _agree(runs: Runs, carried: Sequence[Route], point: Point) -> bool:
                 outputs = runs.call(inputs)
             except Exception:
                 return not forgets or runs.at(point).error is not None  # eager has no result to give
-            found = pytree.tree_leaves((outputs, inputs, [runs.snapshot.at(route) for route in carried]))
+            found = trees.leaves((outputs, inputs, [runs.snapshot.at(route) for route in carried]))
             results.append([x.clone() if torch.is_tensor(x) else x for x in found])
     return _are_same(*results)
 

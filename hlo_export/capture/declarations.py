@@ -15,7 +15,7 @@ from torch.export import Dim
 from hlo_export.capture import trees
 from hlo_export.capture.arrays import array_of, takes_arrays, tensor_of
 from hlo_export.capture.examples import made_up_inputs
-from hlo_export.capture.internals import DimHint, map_over_shapes
+from hlo_export.capture.internals import COMPILED_MODULE, DimHint, map_over_shapes
 from hlo_export.capture.specs import entries_by_id
 from hlo_export.capture.torchscript.arguments import signature_of
 from hlo_export.errors import CaptureError
@@ -26,7 +26,6 @@ from shape_inference import DimRange, Shape, Size, SizeEnv, evaluate, symbol
 from shape_inference.conditions import holds
 from shape_inference.solving import linear_form
 
-_COMPILED = "_orig_mod"  # the one child of what `torch.compile` makes of a module
 _LEAVES = (torch.Tensor, int, float, str, type(None), enum.Enum, torch.dtype, torch.device)
 
 
@@ -80,8 +79,8 @@ def _entry(model: Callable[..., Any]) -> Callable[..., Any]:
     """Return the function whose parameters name the inputs."""
     if not isinstance(model, torch.nn.Module):
         return model
-    if list(children := dict(model.named_children())) == [_COMPILED]:
-        return _entry(children[_COMPILED])
+    if list(children := dict(model.named_children())) == [COMPILED_MODULE]:
+        return _entry(children[COMPILED_MODULE])
     if isinstance(model, torch.jit.ScriptModule):
         if not hasattr(model, "forward"):
             raise CaptureError("the scripted module has no forward\n  fix: pass one of its methods")

@@ -47,6 +47,7 @@ GRADIENT_CLIPPERS = (
     torch.nn.utils.clip_grad_value_,
 )
 TRACING_PACKAGES = ("torch.fx", "torch.export", "torch._subclasses", "torch._dynamo", "torch._ops")
+COMPILED_MODULE = "_orig_mod"  # the one child of what `torch.compile` makes of a module
 SUBMODULE_TABLE = "_modules"
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and `forward`
 MODULE_TABLES = ("_parameters", "_buffers", SUBMODULE_TABLE)  # whose entries read as a module's attributes

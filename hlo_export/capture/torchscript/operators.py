@@ -16,7 +16,7 @@ from hlo_export.capture.tracing.signals import running
 from hlo_export.capture.tracing.unknown import NotKnown
 from lowering.aten.internals import outside_modes
 
-# TorchScript has an int for each dtype and memory format, which its files fix for good.
+# TorchScript has an int for each dtype, layout and memory format, which its files fix for good.
 _DTYPE_NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool"
 DTYPES = [getattr(torch, name) for name in f"{_DTYPE_NAMES} qint8 quint8 qint32 bfloat16".split()]
 _FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
@@ -186,6 +186,10 @@ def _dtype_of(code: int | None, default: torch.dtype | None = None) -> torch.dty
     return default if code is None else DTYPES[code]
 
 
+def _layout_of(code: int | None) -> Any:
+    return torch.strided if code == 0 else code
+
+
 def _text_of(value: Any) -> str:
     if type(value) is not float:
         return str(value)
@@ -250,6 +254,7 @@ SCOPE: dict[str, Any] = {
     "in_64_bits": _in_64_bits,
     "tensor_of_number": _tensor_of_number,
     "dtype_of": _dtype_of,
+    "layout_of": _layout_of,
     "text_of": _text_of,
     "formatted": _formatted,
     "error": _error,

@@ -218,6 +218,8 @@ class _Writer:
                 return self._define(node, self._refusal(f"the op {node.kind()}"))
             if "ScalarType" in str(parameter.real_type):
                 arguments[position] = f"dtype_of({arguments[position]})"
+            elif "Layout" in str(parameter.real_type):
+                arguments[position] = f"layout_of({arguments[position]})"
             if parameter.kwarg_only:
                 arguments[position] = f"**{{{parameter.name!r}: {arguments[position]}}}"
         if self._location.file != self._file and is_model_file(self._location.file):

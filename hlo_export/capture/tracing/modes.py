@@ -53,7 +53,7 @@ class Functions(torch.overrides.TorchFunctionMode):
         with paused():
             leaves = leaves_of((args, kwargs))
             if (unknown := next((x for x in leaves if isinstance(x, Unknown)), None)) is not None:
-                return unknown.passed_to(func, kwargs)
+                return unknown.passed_to(func, kwargs, args)
             arguments = tracer.recorder.all_described(leaves)
             try:
                 result = self._call(func, args, kwargs, leaves)

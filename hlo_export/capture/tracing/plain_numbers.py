@@ -53,6 +53,8 @@ def call(tracer: Tracer, func: Any, args: Sequence[Any], kwargs: Mapping[str, An
     if is_symbolic(args, kwargs) and not any(map(needs_pytorch, leaves_of((args, kwargs)))):
         if isinstance(func, types.FunctionType):
             result = _python_function(tracer, chosen_by_flag(func, kwargs), args, kwargs)
+        elif isinstance(func, OpOverload):  # as TorchScript calls it
+            result = _overload(tracer, func, args, kwargs)
         elif func is torch.arange:
             result = _float_arange(*args, **kwargs)
         elif isinstance(func, _BUILTIN) and func.__name__.removesuffix("_") in _TAKE_SIZES:
@@ -109,6 +111,14 @@ def _builtin(tracer: Tracer, packet: Any, args: Sequence[Any], kwargs: Mapping[s
             )
             return result.requires_grad_() if requires_grad else result
     return NotImplemented
+
+
+def _overload(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    packet = op.overloadpacket
+    if packet is aten.arange:
+        return _float_arange(*args, **kwargs)
+    takes_sizes = op.namespace == "aten" and packet.__name__.removesuffix("_") in _TAKE_SIZES
+    return _builtin(tracer, packet, args, kwargs) if takes_sizes else NotImplemented
 
 
 def _bound(op: OpOverload, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any] | None:

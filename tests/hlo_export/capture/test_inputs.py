@@ -96,6 +96,7 @@ class Reader(nn.Module):
         return (batch["a"] - batch["b"]) * batch["scale"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("make", [*BY_KEY.values(), *BY_NAME.values()], ids=[*BY_KEY, *BY_NAME])
 def test_a_record_of_any_class(make, tmp_path):
     same = torch.ones(2)
@@ -202,7 +203,7 @@ class OnArrays(nn.Module):
     def forward(self, pixels, extra):
         if isinstance(pixels, np.ndarray):
             pixels = torch.from_numpy((pixels - pixels.max(0)).astype(np.float32) / 255)
-        return self.layer(pixels) + torch.from_numpy(extra["shift"])
+        return self.layer(pixels) + torch.as_tensor(extra["shift"])
 
 
 def test_a_model_that_takes_arrays_computes_as_numpy_does():

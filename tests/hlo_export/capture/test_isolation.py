@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import importlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from hlo_export import ExportError
+from hlo_export import ExportError, export_to_stablehlo
+from hlo_export.capture.tracing.frames import is_installed
 from tests.harness import BATCH, Case, check, f32, i64
 
 
@@ -59,3 +61,22 @@ def test_two_threads_export_at_once():
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(export, cases))
     assert process_state() == before
+
+
+def test_packages_that_import_each_other(tmp_path, monkeypatch):
+    package = tmp_path / "circular_nets"
+    package.mkdir()
+    (package / "__init__.py").write_text("import circular_nets.settings")
+    source = "import circular_nets\nSCALE = 2\ndef scaled(x): return x * circular_nets.settings.SCALE"
+    (package / "settings.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    function = importlib.import_module("circular_nets.settings").scaled
+    assert export_to_stablehlo(function, (torch.ones(1),))(torch.ones(1)).item() == 2
+
+
+def test_an_installers_record_tells_a_library_from_the_users_code(tmp_path, monkeypatch):
+    (tmp_path / "layers-1.0.dist-info").mkdir()
+    (tmp_path / "layers-1.0.dist-info" / "RECORD").write_text("layers/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert is_installed(str(tmp_path / "layers" / "blocks.py"))
+    assert not is_installed(str(tmp_path / "net.py"))

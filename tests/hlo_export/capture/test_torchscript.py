@@ -181,6 +181,7 @@ FUNCTIONS = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_a_scripted_function(function):
     scripted = torch.jit.script(function)
@@ -191,6 +192,18 @@ def test_a_scripted_function(function):
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_a_function_from_a_file(function):
     check(Case(reloaded(torch.jit.script(function)), f32(BATCH, 3)))
+
+
+def sizes_as_plain_numbers(x):
+    n = x.size(1)
+    return F.max_pool1d(x, [n]), torch.linspace(0, 1, n), torch.arange(0, n / 7, 0.3), torch.hann_window(n)
+
+
+@pytest.mark.parametrize("trace", [False, True])
+def test_a_size_that_an_op_takes_as_a_plain_number_stays_dynamic(trace):
+    function = sizes_as_plain_numbers
+    function = torch.jit.trace(function, torch.ones(2, 9)) if trace else torch.jit.script(function)
+    check(Case(lambda x: function(x), f32(2, Dim("length", min=2, max=600))))
 
 
 def random_formula(rng, depth):
@@ -279,6 +292,7 @@ FORMS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", FORMS)
 def test_a_network_in_each_form(form):
     model = FORMS[form](Net().eval())
@@ -301,7 +315,7 @@ class Sequence(nn.Module):
         return self.attend(x, x, x)[0]
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["scripted", "traced"])
 def test_stock_layers_for_sequences(form):
     model = Sequence().eval()
@@ -373,6 +387,7 @@ MIXED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("make", MIXED.values(), ids=list(MIXED))
 def test_scripts_and_python_call_each_other(make):
     model = make()
@@ -496,6 +511,7 @@ class Unknown(nn.Module):
         return torch.ops.test_torchscript.unknown(y)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", FORMS)
 def test_an_op_without_a_rule_is_reported_at_the_scripts_line(form):
     model = FORMS[form](nn.Sequential(nn.ReLU(), Unknown()).eval())
