@@ -298,7 +298,7 @@ def _points_after(
     routes = {name: snapshot.route_of(name) for name in snapshot.tensors}
     stale = {name for name in routes if any(leads_through(routes[name], each) for each in workspaces)}
     plan.state, plan.written = set(stale), set(stale)  # so that their values are not known
-    later = dataclasses.replace(exploration, joins_submodules=False, guards=[], paths={})
+    later = dataclasses.replace(exploration, joins_scopes=False, guards=[], paths={})
     leaves: list[Leaf] = []
     with contextlib.suppress(ExportError, Signal):  # the paths so far are still worth trying
         leaves = leaves_up_to(4 * FEW_PATHS, Caller(runs.model, caller.declared, plan, session), later)

@@ -68,7 +68,7 @@ class Caller:
         leaves = [_argument(tracer, *pair) for pair in zip(inputs, self.declared.leaves, strict=True)]
         refs = {i: x.content.ref for i, x in enumerate(leaves) if isinstance(x, Traced)}
         tracer.log("input", (), leaves)
-        if b.exploration.joins_submodules and not self.session.autograd.is_used:  # a join has no gradient
+        if b.exploration.joins_paths:
             tracer.call_module = call_joined(self.model, tracer)
         result = call_forward(self.model, tracer, *self.declared.call(leaves))
         b.end_probe()
@@ -131,7 +131,7 @@ class Caller:
     def _described(self, tracer: Tracer, value: Any) -> Change:
         found = list(reachable(value, self.session.snapshot))
         for each in found:
-            if isinstance(each, Provisional):
+            if isinstance(each, Provisional) and each.kind is not None:  # an array may be a cache
                 each.read()
         is_table = isinstance(value, Contents) and isinstance(value.value, dict)
         in_keys = deferred.nested_members(list(value.value)) if is_table else ()

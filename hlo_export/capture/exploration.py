@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Sequence
 
 from hlo_export.capture.calls import Caller
-from hlo_export.capture.leaves import Leaf, all_leaves
+from hlo_export.capture.leaves import Leaf, PathTree
 from hlo_export.capture.tracing.guards import LOOP_ADVICE, MOST_PATHS, Exploration, Guard
 from hlo_export.capture.tracing.path import Path
 from hlo_export.capture.tracing.signals import CannotJoin, NewState, Refusal, Retrace, TooManyPaths
@@ -17,18 +17,21 @@ FEW_PATHS = 4  # up to which each is traced through the whole model, which drops
 
 def explore(caller: Caller, exploration: Exploration) -> list[Leaf]:
     """Return the end of each path. Raises the error of the example's path, if it has one."""
-    if not exploration.joins_submodules:
+    if not exploration.joins_scopes:
         with contextlib.suppress(TooManyPaths):
             return leaves_up_to(FEW_PATHS, caller, exploration)
-    exploration.joins_submodules = True
-    try:
-        return leaves_up_to(MOST_PATHS, caller, exploration)
-    except TooManyPaths:
-        reason = _too_many(exploration)
+    exploration.joins_scopes = True
+    while True:
+        try:
+            return leaves_up_to(MOST_PATHS, caller, exploration)
+        except TooManyPaths:
+            reason = _too_many(exploration)
+        if not exploration.join_statements(exploration.guards):
+            break
     if exploration.example_only or all(guard.is_on_values for guard in exploration.guards):
         raise CaptureError(reason)
     exploration.example_only = reason
-    exploration.joins_submodules = False
+    exploration.joins_scopes = False
     return explore(caller, exploration)
 
 
@@ -36,13 +39,17 @@ def leaves_up_to(most: int, caller: Caller, exploration: Exploration) -> list[Le
     exploration.most_guards = most
     while True:
         exploration.start_again()
+        caller.session.patches.add_points(exploration.joined_lines)
+        tree = PathTree(exploration, most)
         try:
-            leaves = all_leaves(lambda prefix: traced(caller, exploration, prefix), most)
+            for prefix in tree:
+                tree.add(traced(caller, exploration, prefix))
         except NewState:
             continue
         except CannotJoin as signal:
-            exploration.unjoinable.update(signal.modules)
+            exploration.unjoinable.update(signal.sites)
             continue
+        leaves = tree.leaves
         if not any(leaf.has_example and leaf.outcome for leaf in leaves):
             raise leaves[0].error  # type: ignore[misc]
         return leaves

@@ -170,7 +170,7 @@ class LaterCalls:
         """Let the paths that change a place end in `error`."""
         self.plan.refused[route] = error
         for method in self.methods:
-            method.exploration.unjoinable.update(id(each) for _, each in self.plan.snapshot.named_modules())
+            method.exploration.keeps_paths_apart = True
         self._explore()
         if not any(leaf.error is error for leaf in leaves_of(self.methods)):  # only a later call changes it
             raise error

@@ -4,21 +4,22 @@ import collections
 import dataclasses
 import dis
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from hlo_export.capture.tracing.call_log import STOP
 from hlo_export.capture.tracing.frames import failing_line, is_our_file
-from hlo_export.capture.tracing.guards import Constraint, Guard
+from hlo_export.capture.tracing.guards import Constraint, Exploration, Guard
 from hlo_export.capture.tracing.handlers import InvalidArguments
 from hlo_export.capture.tracing.path import Path
-from hlo_export.capture.tracing.signals import Refusal, TooManyPaths
+from hlo_export.capture.tracing.signals import CannotJoin, Refusal, TooManyPaths
 from hlo_export.errors import CaptureError, ExportError
 
 # An error is worded so until an eager run has shown which of these two it is.
 UNCONFIRMED = "the trace ends in an error: "
 MODEL_FAILS = "the model fails: "
 CANNOT_TRACE = "the model runs in PyTorch, but this cannot be traced: "
+_SOME_PATHS = 8  # up to which no statement's paths are joined
 
 
 @dataclasses.dataclass
@@ -47,18 +48,35 @@ class Leaf:
         return leaf
 
 
-def all_leaves(trace: Callable[[Sequence[Guard]], Leaf], most: int) -> list[Leaf]:
-    """`trace` follows the path that starts with the given guards."""
-    leaves: list[Leaf] = []
-    prefixes: collections.deque[Sequence[Guard]] = collections.deque([()])
-    while prefixes:  # the earliest guards first, since they show soonest that there are too many
-        prefix = prefixes.popleft()
-        leaves.append(leaf := trace(prefix))
-        for i, guard in enumerate(leaf.guards[len(prefix) :], len(prefix)):
-            prefixes.append([*leaf.guards[:i], guard.flipped()])
-        if len(leaves) + len(prefixes) > most:
+class PathTree:
+    """It yields the guards that each path starts with, and must be given that path's leaf before the next."""
+
+    def __init__(self, exploration: Exploration, most: int) -> None:
+        self._exploration = exploration
+        self._most = most
+        self.leaves: list[Leaf] = []
+        self._prefixes: collections.deque[Sequence[Guard]] = collections.deque([()])
+        self._forks: list[Guard] = []
+        self._tests: set[Hashable] = set()
+
+    def __iter__(self) -> Iterator[Sequence[Guard]]:
+        while self._prefixes:  # the earliest guards first, since they show soonest that there are too many
+            yield self._prefixes[0]
+
+    def add(self, leaf: Leaf) -> None:
+        self.leaves.append(leaf)
+        known = len(self._prefixes.popleft())
+        for i, guard in enumerate(leaf.guards[known:], known):
+            self._prefixes.append([*leaf.guards[:i], guard.flipped()])
+            self._forks.append(guard)
+            # A size from values has another name on each path, so its test is known by its turn.
+            turn = sum(each.location == guard.location for each in leaf.guards[:i])
+            self._tests.add((guard.location, turn if guard.is_on_values else guard.test))
+        are_multiplying = len(self._forks) >= max(_SOME_PATHS, 2 * len(self._tests))
+        if are_multiplying and self._exploration.join_statements(self._forks):
+            raise CannotJoin
+        if len(self._forks) >= self._most:
             raise TooManyPaths
-    return leaves
 
 
 def _is_the_models_own(error: Exception) -> bool:

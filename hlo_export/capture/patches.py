@@ -4,8 +4,10 @@ import contextlib
 import functools
 import gc
 import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from hlo_export.capture.tracing.flow import CodeKey, key_of
 from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.instrumentation import Hooks, instrumented, is_instrumented
 
@@ -21,6 +23,8 @@ class Patches(contextlib.ExitStack):
         super().__init__()
         self._model_hooks = tuple(model_hooks.items())
         self._torch_hooks = tuple(torch_hooks.items())
+        self._originals: dict[types.FunctionType, types.CodeType] = {}
+        self._rewound: dict[str, frozenset[CodeKey]] = {}  # by file
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Assign an attribute until the export ends."""
@@ -43,12 +47,35 @@ class Patches(contextlib.ExitStack):
         code = function.__code__
         if is_instrumented(code):
             return False
-        hooks = self._model_hooks if is_model_file(code.co_filename) else self._torch_hooks
-        self.set(function, "__code__", _instrumented(code, code.co_filename, hooks))
+        self._originals[function] = code
+        self.set(function, "__code__", self._with_hooks(code))
         return True
+
+    def add_points(self, keys: Iterable[CodeKey]) -> bool:
+        """Give the hooks of `rewinding.py` to these functions too. Return False if all had them."""
+        new = [key for key in keys if key not in self._rewound.get(key[0], ())]
+        for key in new:
+            self._rewound[key[0]] = self._rewound.get(key[0], frozenset()) | {key}
+        for function, code in self._originals.items() if new else ():
+            function.__code__ = self._with_hooks(code)
+        return bool(new)
+
+    def _with_hooks(self, code: types.CodeType) -> types.CodeType:
+        file = code.co_filename
+        hooks = self._model_hooks if is_model_file(file) else self._torch_hooks
+        rewound = self._rewound[file].intersection(_keys_in(code)) if file in self._rewound else frozenset()
+        return _instrumented(code, file, hooks, rewound)
+
+
+def _keys_in(code: types.CodeType) -> Iterator[CodeKey]:
+    yield key_of(code)
+    for inner in code.co_consts:
+        yield from _keys_in(inner) if isinstance(inner, types.CodeType) else ()
 
 
 @functools.lru_cache(4096)
-def _instrumented(code: types.CodeType, file: str, hooks: tuple[Any, ...]) -> types.CodeType:
+def _instrumented(
+    code: types.CodeType, file: str, hooks: tuple[Any, ...], rewound: frozenset[CodeKey]
+) -> types.CodeType:
     """`file` is part of the key, since code objects from different files can be equal."""
-    return instrumented(code, dict(hooks))
+    return instrumented(code, dict(hooks), rewound)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hlo_export.capture import advice, naming, results, submodules, unserved
+from hlo_export.capture import advice, naming, results, statements, submodules, unserved
 from hlo_export.capture.assembly import Assembly, difference, needed_state, with_free_state_names
 from hlo_export.capture.calls import Caller
 from hlo_export.capture.checking import check_against_eager, confirmed
@@ -102,7 +102,7 @@ def capture_model(
 @contextlib.contextmanager
 def _session(root: Any, requests: Iterable[Request]) -> Iterator[tuple[Patches, Snapshot]]:
     """Get the process ready to trace the model, and put all back at the end."""
-    with MODEL_LOCK, Patches(MODEL_HOOKS, TORCH_HOOKS) as patches:
+    with MODEL_LOCK, Patches(MODEL_HOOKS | statements.HOOKS, TORCH_HOOKS) as patches:
         for request in requests:
             patches.enter_context(priming.primed(priming.first_settings(request.root, request.example)))
         swapping.patch(patches)

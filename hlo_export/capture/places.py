@@ -119,9 +119,8 @@ def _is_off_limits(kind: type) -> bool:
 def is_builtin_iterator(value: Any) -> bool:
     """One that is written in Python keeps its place in attributes, as any object does."""
     method = getattr(type(value), "__next__", None)
-    return (
-        method is not None and not isinstance(method, types.FunctionType) and not isinstance(value, io.IOBase)
-    )
+    has_attributes = isinstance(method, types.FunctionType) and not _is_off_limits(type(value))
+    return method is not None and not has_attributes and not isinstance(value, io.IOBase | Unknown)
 
 
 @_by_type
@@ -251,6 +250,36 @@ def refill(holder: Any, items: Mapping[Any, Any]) -> None:
     for key, value in items.items():
         if now.get(key, ABSENT) is not value:
             assign(holder, key, value)
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """An entry of `holder`. Without a key it is all the items of a list, which it gives as a tuple."""
+
+    holder: Any
+    key: Any = ABSENT
+
+    @property
+    def is_contents(self) -> bool:
+        return self.key is ABSENT
+
+    def get(self) -> Any:
+        return self.among(entries(self.holder))
+
+    def among(self, items: Mapping[Any, Any]) -> Any:
+        return tuple(items.values()) if self.is_contents else items.get(self.key, ABSENT)
+
+    def put(self, value: Any) -> None:
+        if self.is_contents:
+            refill(self.holder, dict(enumerate(value)))
+        elif value is not self.get():
+            assign(self.holder, self.key, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Place) and self.holder is other.holder and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash((id(self.holder), self.key))
 
 
 def name_of(route: Route) -> str:

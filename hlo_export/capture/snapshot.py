@@ -23,6 +23,7 @@ from hlo_export.capture.places import (
     PLAIN,
     SEQUENCES,
     Globals,
+    Place,
     Route,
     TensorKey,
     assign,
@@ -308,20 +309,32 @@ class Snapshot:
     def _changed_buffers(self) -> list[tuple[Any, Any]]:
         return [(buffer, old) for buffer, old in self._buffers if _bytes_of(buffer) != _bytes_of(old)]
 
-    def assigned(self) -> list[Route] | None:
-        """Return the places that hold another object now, or None if anything else has changed."""
+    def changed_places(self) -> list[Place] | None:
+        """Return the places that hold another object now, or None if anything else may have changed."""
         if self.iterators or self._changed_buffers():
             return None
         if any(randomness.state_of(generator) != state for generator, state in self._states):
             return None
         places = []
         for holder, saved in self._changed():
+            if isinstance(holder, SEQUENCES):
+                if len(holder) < (getattr(holder, "maxlen", None) or 0):  # it will drop items later on
+                    return None
+                places.append(Place(holder))
+                continue
             now = entries(holder)
-            if isinstance(holder, set) or len(now) != len(saved) or not all(map(_is_same_key, now, saved)):
+            new_keys = list(now)[len(saved) :]
+            if isinstance(holder, set) or len(now) < len(saved) or not all(map(_is_same_key, now, saved)):
                 return None
-            route = self._routes[id(holder)][0]
-            places += [(*route, key) for key, old in saved.items() if now[key] is not old]
+            if not all(map(is_plain_key, new_keys)):
+                return None
+            places += [
+                Place(holder, key) for key, value in now.items() if value is not saved.get(key, ABSENT)
+            ]
         return places
+
+    def before(self, place: Place) -> Any:
+        return place.among(self._saved[id(place.holder)][1])
 
     def changes(self) -> dict[Route, Any]:
         """Return the new value in each place that has one, or `Contents` for a container as a whole."""

@@ -15,13 +15,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import sympy
 import torch
 
 from hlo_export.capture.places import ABSENT, PLAIN, Route, entries, name_of, refill
 from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing import keys, reals
-from hlo_export.capture.tracing.numbers import Float, kind_of
+from hlo_export.capture.tracing.numbers import kind_of
 from hlo_export.capture.tracing.signals import NewState, Signal
 from hlo_export.capture.tracing.tracer import Tracer
 from hlo_export.capture.tracing.unknown import Unknown
@@ -179,7 +178,7 @@ class Variables:
     def _stand_in(self, tracer: Tracer, index: int, slot: Slot, parameter: Tensor) -> Any:
         b = tracer.b
         if slot.kind is float:
-            return tracer.number(reals.loaded_float(b, parameter))
+            return reals.loaded_float(tracer, parameter)
         if slot.kind is not int:
             tracer.memory.variables.append(ref := Ref(parameter))
             self._refs[slot] = ref
@@ -223,8 +222,7 @@ class Variables:
         for slot, value in values.items():
             name = self._names[slot]
             if slot.kind is float:
-                formula = value.formula if isinstance(value, Float) else sympy.Float(float(value))
-                state[name] = reals.stored_float(b, tracer.symbols, formula)
+                state[name] = reals.stored_float(tracer, value)
             elif slot.kind is int:
                 self._check_room(tracer, index, slot, sizes[slot])
                 state[name] = b.tensor(sizes[slot], torch.int64)

@@ -18,14 +18,18 @@ class Context(Builder):
         self.mutations: dict[str, Tensor] = {}
         self.seed: Tensor | None = None  # a parameter, made when the first random op asks
         self.draws = 0
+        self.writes: list[tuple[Any, dict[str, Any]]] = []  # each `Ref` that was written, as it was before
         self.marks: dict[Any, Any] = {}  # see `user_ops/marks.py`
         self.open_modules = 0  # the calls under way of modules that become composites or custom calls
 
     def checkpoint(self) -> Any:
-        return super().checkpoint(), self.seed, self.draws, dict(self.marks)
+        return super().checkpoint(), self.seed, self.draws, dict(self.marks), len(self.writes)
 
     def restore(self, checkpoint: Any) -> None:
-        graph, self.seed, self.draws, marks = checkpoint
+        graph, self.seed, self.draws, marks, writes = checkpoint
+        while len(self.writes) > writes:
+            ref, fields = self.writes.pop()
+            vars(ref).update(fields)
         self.marks = dict(marks)
         super().restore(graph)
 

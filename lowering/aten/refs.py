@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from lowering.ir import Tensor, Unsupported
@@ -13,10 +14,13 @@ _NESTED = (list, tuple, dict)  # tested by type, since `isinstance` also asks a 
 class Ref:
     """A PyTorch tensor. A view is computed again from its parent once that has changed."""
 
+    next_serial = itertools.count().__next__
+
     def __init__(self, value: Tensor, parent: Ref | None = None, view: View | None = None) -> None:
         self._value, self.parent, self._view = value, parent, view
         self._base = parent.read() if parent else None  # what `_value` is a view of
         self._writes = 0
+        self.serial = Ref.next_serial()
         self._resizes: int = parent._resizes if parent else 0  # for a view, those before it was taken
 
     @property
@@ -59,7 +63,11 @@ class Ref:
             self._value, self._base = self._view(base), base
         return self._value
 
+    def _note_write(self, value: Tensor) -> None:
+        value.builder.writes.append((self, dict(vars(self))))  # type: ignore[attr-defined]
+
     def write(self, value: Tensor) -> None:
+        self._note_write(value)
         if self.parent and self._view:
             self.parent.write(write_through(value.builder, self.parent.read(), self._view, value))
             self._base = self.parent.read()
@@ -69,6 +77,7 @@ class Ref:
 
     def resize(self, value: Tensor) -> None:
         """Write a value of another shape, which the views that were taken before do not fit."""
+        self._note_write(value)
         self.parent = None
         self._resizes += 1
         self.write(value)

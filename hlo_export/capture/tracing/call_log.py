@@ -1,7 +1,7 @@
 """Logs of the PyTorch functions that a model calls, in a trace or an eager run, and their comparison.
 
-A trace's log holds symbolic sizes, its guards, and a `Choice` where paths were joined. An eager run's log
-must be one of its readings at that run's sizes.
+A trace's log holds symbolic sizes, its guards, and a `Choice` where paths were joined, and a `Repeat` for a
+loop. An eager run's log must be one of its readings at that run's sizes.
 """
 
 import dataclasses
@@ -70,6 +70,16 @@ class Call:
 @dataclasses.dataclass(frozen=True)
 class Choice:
     logs: Sequence[Sequence[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeat:
+    """The log of a loop's round, whose number is the Dim `counter`."""
+
+    log: Sequence[Any]
+    counter: str = ""
+    first: int = 0
+    end: Any = ANY
 
 
 class Recorder:
@@ -181,9 +191,26 @@ class Comparison:
                 return {_MATCHED} if positions else set()
             if isinstance(entry, Choice):
                 positions = set().union(*(self._follow(each, positions) for each in entry.logs))
+            elif isinstance(entry, Repeat):
+                positions = self._repeat(entry, positions)
             elif isinstance(entry, Call) and self._counts(entry):
                 positions = {after for each in positions if (after := self._step(entry, each)) is not None}
         return positions
+
+    def _repeat(self, loop: Repeat, positions: set[int]) -> set[int]:
+        """Where the point does not decide the number of rounds, the loop may end after any."""
+        point, sizes, end = self._point, self._sizes, self._value(loop.end)
+        known = set(self._same)  # a round's own tensors are others in each round
+        ends = set(positions) if end is ANY else set()
+        for number in itertools.count(loop.first) if end is ANY else range(loop.first, end):
+            self._point, self._sizes = {**point, loop.counter: number}, {}
+            self._same = {identity: each for identity, each in self._same.items() if identity in known}
+            positions = self._follow(loop.log, positions) - ends
+            ends |= positions if end is ANY else set()
+            if not positions:
+                break
+        self._point, self._sizes = point, sizes
+        return ends | positions
 
     def _may_hold(self, guard: Condition) -> bool:
         return not condition_names(guard) <= self._point.keys() or holds(guard, self._point)
@@ -202,7 +229,7 @@ class Comparison:
 
     def _are_alike(self, traced: Call, eager: Call) -> bool:
         if any(each is SEVERAL for each in traced.arguments):
-            return traced.name == eager.name
+            return eager.name in traced.name.split()
         if (traced.name, len(traced.arguments)) != (eager.name, len(eager.arguments)):
             return False
         return all(map(self._is_alike, traced.arguments, eager.arguments))

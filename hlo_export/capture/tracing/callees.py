@@ -22,7 +22,7 @@ import torch
 
 from hlo_export.capture.internals import CHECK_PREFIX, SUBMODULE_TABLE, torch_assert
 from hlo_export.capture.places import MEMOISED
-from hlo_export.capture.tracing import deferred, keys, literals, memoised, numpy_calls, randomness
+from hlo_export.capture.tracing import deferred, keys, lists, literals, memoised, numpy_calls, randomness
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.frames import is_model_file, is_our_file
 from hlo_export.capture.tracing.numbers import Number, plain
@@ -87,6 +87,19 @@ def replacement(tracer: Tracer, callee: Any) -> Any:
             return callee
         if is_our_file(function.__code__.co_filename):
             return callee
+    if (symbolic := lists.function_for(tracer, callee)) is not None:
+        return functools.partial(_call_on_sequences, tracer, symbolic, callee)
+    return _other_replacement(tracer, callee)
+
+
+def _call_on_sequences(tracer: Tracer, symbolic: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (result := symbolic(tracer, *args, **kwargs)) is not NotImplemented:
+        return result
+    return _other_replacement(tracer, callee)(*args, **kwargs)
+
+
+def _other_replacement(tracer: Tracer, callee: Any) -> Any:
+    function = callee.__func__ if type(callee) is types.MethodType else callee
     if callee is super or not callable(callee) or issubclass(type(callee), Unknown):
         return callee
     if type(callee) is types.MethodWrapperType and callee.__name__ == "__getattribute__":
@@ -149,8 +162,9 @@ def _call_opaque(tracer: Tracer, callee: Any, /, *args: Any, **kwargs: Any) -> A
     if (unknown := deferred.unknown_argument(callee, [*args, *kwargs.values(), owner])) is not None:
         return unknown.passed_to(callee, kwargs, args)
     if isinstance(owner, (str, list, tuple, set, frozenset)):
-        owner = deferred.with_plain_keys(tracer, deferred.settled(tracer, owner))
-        callee = getattr(owner, callee.__name__)
+        settled = deferred.with_plain_keys(tracer, deferred.settled(tracer, owner))
+        if settled is not owner:  # otherwise it may be a base class's method, from `super()`
+            callee = getattr(settled, callee.__name__)
     if callee is len:  # which sees no members
         args = tuple(deferred.settled(tracer, x) if isinstance(x, str) else x for x in args)
     else:

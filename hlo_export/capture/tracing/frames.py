@@ -13,6 +13,7 @@ from types import FrameType
 
 from torch.optim import lr_scheduler
 
+from hlo_export.capture.tracing.flow import CodeKey, key_of
 from lowering.aten.fx.locations import is_users, source_file
 from lowering.ir import Location
 
@@ -24,7 +25,7 @@ def _folder_of(package: str) -> str:
 
 
 _OURS = tuple(map(_folder_of, ("hlo_export", "lowering", "shape_inference")))
-_NUMERICS = tuple(map(_folder_of, ("numpy", "sympy", "mpmath")))
+_TOOLS = tuple(map(_folder_of, ("numpy", "sympy", "mpmath", "bytecode")))
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
@@ -57,7 +58,7 @@ def is_model_file(file: str) -> bool:
     """Whether code in this file counts as the model's, as that of transformers does and NumPy's does not."""
     if file == lr_scheduler.__file__:  # it tests and looks up a count, as a model's own code would
         return True
-    if not is_users(file) or file.startswith((*_OURS, *_NUMERICS)):
+    if not is_users(file) or file.startswith((*_OURS, *_TOOLS)):
         return False
     return is_installed(file) or not file.startswith(_STANDARD_LIBRARY)
 
@@ -72,6 +73,14 @@ def model_stack() -> Iterator[FrameType]:
     while frame is not None and frame.f_code.co_name not in ENTRY:
         yield frame
         frame = frame.f_back
+
+
+def scope_lines() -> list[tuple[CodeKey, int]]:
+    """Return the running line of each of the model's frames, within the submodule whose paths are joined."""
+    frames = itertools.takewhile(lambda frame: frame.f_code.co_name != "call_in_scope", model_stack())
+    return [
+        (key_of(frame.f_code), frame.f_lineno) for frame in frames if is_model_file(frame.f_code.co_filename)
+    ]
 
 
 def users_line(op: str = "") -> Location:

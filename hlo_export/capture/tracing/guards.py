@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hlo_export.capture.tracing.call_log import name_of_code
+from hlo_export.capture.tracing.flow import CodeKey
 from hlo_export.capture.tracing.handlers import Handlers
 from hlo_export.capture.tracing.signals import TooManyPaths
 from hlo_export.errors import ExportError
 from lowering.ir import Location
 from shape_inference import Condition, DimRange, negate
 
-MOST_PATHS = 256  # through the model, or through one call of a submodule whose paths are joined
+MOST_PATHS = 256  # through the model, or through one scope whose paths are joined
 _MOST_PATHS_IN_ALL = 8 * MOST_PATHS
 LOOP_ADVICE = "work on the whole axis at once, use torch.while_loop, or narrow the Dim's range"
 
@@ -25,7 +26,8 @@ class Guard:
     location: Location
     ops: int  # how many the graph had by then
     context: Sequence[Condition]  # what was known by then
-    is_on_values: bool
+    is_on_values: bool  # or on the number of a loop's round
+    lines: Sequence[tuple[CodeKey, int]] = ()  # see `frames.scope_lines`
 
     @property
     def outcome(self) -> Condition:
@@ -56,9 +58,12 @@ class Exploration:
     dims: Collection[DimRange]
     unnamed: Collection[str]
     example_only: str = ""  # why tests on the Dims are not followed, and keep the example's side
-    joins_submodules: bool = False
+    joins_scopes: bool = False
+    keeps_paths_apart: bool = False  # even so
     most_guards: int = MOST_PATHS  # on one path, each of which stands for one more path
-    unjoinable: set[int] = field(default_factory=set)  # the ids of submodules
+    unjoinable: set[Hashable] = field(default_factory=set)  # the sites of scopes, and of lists with `Rows`
+    joined_lines: dict[CodeKey, set[int]] = field(default_factory=dict)  # see `statements.py` for both
+    meeting_points: dict[Hashable, int] = field(default_factory=dict)
     verdicts: dict[Hashable, Any] = field(default_factory=dict)  # which the same guards lead to again
     well_formed: set[Condition] = field(default_factory=set)
     handlers: Handlers = field(default_factory=Handlers)
@@ -68,8 +73,20 @@ class Exploration:
     guards: list[Guard] = field(default_factory=list)  # all that were met
     paths: dict[Hashable, Sequence[Guard]] = field(default_factory=dict)  # see `note_path`
 
+    @property
+    def joins_paths(self) -> bool:
+        return self.joins_scopes and not self.keeps_paths_apart
+
+    def join_statements(self, guards: Sequence[Guard]) -> bool:
+        """From now on, join the paths of the statements that have these guards. Return whether any is new."""
+        lines = {line for guard in guards for line in guard.lines if self.joins_paths}
+        new = [(code, line) for code, line in lines if line not in self.joined_lines.get(code, ())]
+        for code, line in new:
+            self.joined_lines.setdefault(code, set()).add(line)
+        return bool(new)
+
     def note_path(self, guards: Sequence[Guard]) -> None:
-        """Note a path that got to the end of the model or of a submodule."""
+        """Note a path that got to the end of the model or of a scope."""
         self.paths[tuple((guard.outcome, guard.location) for guard in guards)] = list(guards)
         if len(self.paths) > _MOST_PATHS_IN_ALL:
             raise TooManyPaths

@@ -6,7 +6,7 @@ whether `reshape` and `contiguous` copy, and it changes with the sizes.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,7 +47,7 @@ class Step:
     arguments: dict[str, Any] = field(default_factory=dict)
     position: int = 0
     order: Sequence[int] | None = None  # without an op, the axes from the outermost in memory
-    joined_by: int | None = None  # the submodule whose paths give it different layouts
+    joined_by: Hashable = None  # the scope whose paths give it different layouts
     serial: int = field(default_factory=lambda: next(_serials))
     is_dense: bool = field(init=False)  # true only if it is contiguous at every size
 

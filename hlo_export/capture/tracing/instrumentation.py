@@ -2,22 +2,27 @@
 
 Python lets no object answer `type(x)`, `x is y` or a dict's lookup for itself. So the model's code gets a
 hook in front of each such instruction. The instruction stays, and takes the operands that the hook returns.
-This is the only file that knows how CPython's instructions differ from 3.11 to 3.14.
+This file, `flow.py` and `rewinding.py` alone know how CPython's instructions differ from 3.11 to 3.14.
 """
 
 import dataclasses
+import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, cast
 
 from bytecode import BinaryOp, Bytecode, Compare, Instr
 from bytecode.instr import InstrLocation
 
+from hlo_export.capture.tracing.flow import CodeKey, key_of
+from hlo_export.capture.tracing.rewinding import with_points
+
 Hooks = Mapping[str, Callable[..., Sequence[Any]]]  # by the kind of observation; see `_observation`
 
 _MARK = "<instrumented by hlo_export>"
-_EXTRA_STACK = 4
+_EXTRA_STACK = 6
+_IS_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _HAS_SPEC = 4  # a flag of FORMAT_VALUE
 _HAS_NULL_ABOVE_CALLEE = sys.version_info >= (3, 13)
 
@@ -26,12 +31,14 @@ _SIMPLE = {
     "IS_OP": ("identity", 2),
     "CONTAINS_OP": ("membership", 2),
     "BINARY_SUBSCR": ("lookup", 2),
-    "DELETE_SUBSCR": ("lookup", 2),
+    "DELETE_SUBSCR": ("delete", 2),
+    "STORE_SLICE": ("store_slice", 3),
+    "GET_ITER": ("loop", 1),
+    "LIST_EXTEND": ("extend", 1),
     "STORE_SUBSCR": ("store", 2),
     "BINARY_SLICE": ("slice", 3),
     "MATCH_KEYS": ("contents", 2),
-    **dict.fromkeys(("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX"), ("iteration", 1)),
-    **dict.fromkeys(("LIST_EXTEND", "GET_LEN"), ("iteration", 1)),
+    **dict.fromkeys(("GET_LEN", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX"), ("iteration", 1)),
     **dict.fromkeys(("TO_BOOL", "UNARY_NOT"), ("truth", 1)),
     "CHECK_EXC_MATCH": ("except", 1),
     "DICT_MERGE": ("keywords", 1),
@@ -62,8 +69,11 @@ def is_instrumented(code: CodeType) -> bool:
     return bool(code.co_consts) and code.co_consts[-1] is _MARK
 
 
-def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
-    """Return `code`, and the functions that it defines, with a hook at each observation in `hooks`."""
+def instrumented(code: CodeType, hooks: Hooks, rewound: Collection[CodeKey] = ()) -> CodeType:
+    """Return `code`, and the functions that it defines, with a hook at each observation in `hooks`.
+
+    Those that are `rewound` also get the hooks of `rewinding.py`.
+    """
     instructions = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
     rewritten: list[Any] = []
     previous = ""
@@ -74,7 +84,7 @@ def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
         # The package writes a column past 127 in a way that makes CPython overrun a buffer, so none is kept.
         item.location = InstrLocation(item.lineno, item.lineno, None, None)  # type: ignore[arg-type]
         if isinstance(item.arg, CodeType):
-            item.arg = instrumented(item.arg, hooks)
+            item.arg = instrumented(item.arg, hooks, rewound)
         # In older Pythons a call is up to three instructions, and nothing may come between them.
         parts: list[Instr] = []
         while item.name == "CALL" and getattr(rewritten[-1], "name", "") in ("KW_NAMES", "PRECALL"):
@@ -84,7 +94,8 @@ def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
         rewritten += [*parts, *_without_method_shortcut(item)]
         if item.name not in ("KW_NAMES", "PRECALL"):
             previous = item.name
-    instructions[:] = rewritten
+    can_rewind = key_of(code) in rewound and not code.co_flags & _IS_ASYNC
+    instructions[:] = with_points(code, rewritten, hooks) if can_rewind else rewritten
     result = instructions.to_code(
         stacksize=code.co_stacksize + _EXTRA_STACK, compute_exception_stack_depths=False
     )
@@ -96,6 +107,9 @@ def _hook_before(item: Instr, previous: str, hooks: Hooks) -> Iterator[tuple[Any
     if depth := _callee_depth(item, previous):
         swap = [("SWAP", depth)] if depth > 1 else []
         yield from (*swap, *_through(hooks["call"], 1), *swap)
+        if item.name == "CALL_FUNCTION_EX" and "star" in hooks:
+            yield ("COPY", depth - 1 - _HAS_NULL_ABOVE_CALLEE)
+            yield from (*_through(hooks["star"], 1), ("POP_TOP",))
     elif item.name in _ADDING and _ADDING[item.name][0] in hooks:
         kind, count = _ADDING[item.name]
         yield ("COPY", cast(int, item.arg) + count)

@@ -19,6 +19,10 @@ def needs_pytorch(x: Any) -> bool:
     return torch.is_tensor(x) and (is_transformed(x) or (x.requires_grad and torch.is_grad_enabled()))
 
 
+def is_transforming() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def lookups_by_index() -> contextlib.AbstractContextManager[Any]:
     """`x[i]` then gathers, where it would read a scalar `i` as a number."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex

@@ -11,6 +11,7 @@ An answer is exact, or it becomes a guard of the path, or it is refused. It is n
 | type and attributes | `type`, `isinstance` and `hasattr` in `python_functions.py`, and `class_of` here |
 | text | tokens from `text.py`, which `equality`, `contents` and the lookups resolve |
 | memory and the buffer protocol | `tensors.py`, which refuses |
+| length and items, where their number is a size | `sequences.py`, `rows.py` and `lists.py` |
 | exceptions | `handlers.py`, and `handler` here |
 
 Each hook gets the operands of one instruction, and returns those that the instruction then takes.
@@ -27,7 +28,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hlo_export.capture.tracing import callees, deferred, keys, parts, text
+from hlo_export.capture.tracing import callees, deferred, keys, parts, rows, sequences, text
 from hlo_export.capture.tracing.frames import is_model_file, model_stack
 from hlo_export.capture.tracing.handlers import Probe
 from hlo_export.capture.tracing.numbers import Int, Number, combine, kind_of
@@ -35,6 +36,7 @@ from hlo_export.capture.tracing.python_functions import conversion_for
 from hlo_export.capture.tracing.signals import Signal, running
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.unknown import Unknown
+from hlo_export.capture.tracing.watcher import paused
 from shape_inference import all_of, le
 
 if TYPE_CHECKING:
@@ -120,6 +122,8 @@ def class_of(tracer: Tracer, value: Any) -> Operands:
 
 @_hook("truth", only_if_deferred=True)
 def truth(tracer: Tracer, value: Any) -> Operands:
+    if tracer.has_rows and (length := rows.length_of(value)) is not None:
+        return [tracer.b.decide(le(1, length))]
     if not isinstance(value, tuple) and (unknown := deferred.unknown_entry(value)) is not None:
         return [unknown]
     return [value]
@@ -130,6 +134,9 @@ def truth(tracer: Tracer, value: Any) -> Operands:
 
 @_hook("lookup")
 def lookup(tracer: Tracer, container: Any, key: Any) -> Operands:
+    if tracer.has_rows and rows.length_of(container) is not None:
+        with paused():
+            return [rows.subscripted(tracer, container, key)], 0
     if isinstance(container, _POSITIONAL) and isinstance(key, Int | Traced):
         deferred.read_if_unknown(container)
         key = _position(tracer, key, len(container))
@@ -146,6 +153,12 @@ def lookup(tracer: Tracer, container: Any, key: Any) -> Operands:
     return container, key
 
 
+@_hook("delete")
+def delete(tracer: Tracer, container: Any, key: Any) -> Operands:
+    rows.read_rows(container)
+    return lookup(tracer, container, key)
+
+
 def _position(tracer: Tracer, index: Any, length: int) -> Any:
     """Return an index into a list, which needs a path only for each value that is in range."""
     if isinstance(index, Traced) and not index.is_floating_point() and index.content.step.count == 1:
@@ -158,6 +171,8 @@ def _position(tracer: Tracer, index: Any, length: int) -> Any:
 
 @_hook("slice", only_if_deferred=True)
 def sliced(tracer: Tracer, container: Any, start: Any, stop: Any) -> Operands:
+    if rows.length_of(container) is not None:
+        return lookup(tracer, container, slice(start, stop))[0][0], None, None
     if not isinstance(container, tuple) and (unknown := deferred.unknown_entry(container)) is not None:
         return unknown, start, stop
     return deferred.settled(tracer, container) if isinstance(container, str) else container, start, stop
@@ -167,9 +182,19 @@ def sliced(tracer: Tracer, container: Any, start: Any, stop: Any) -> Operands:
 def store(tracer: Tracer, container: Any, key: Any) -> Operands:
     if tracer.b.provisional_lines and isinstance(container, list):
         parts.require_plain(container)
+    if tracer.has_rows:
+        rows.read_rows(container)
     if isinstance(container, keys.KEYED):
         return container, keys.own_key(tracer, keys.known_keys(container), key)
     return container, key
+
+
+@_hook("star", only_if_deferred=True)
+@_hook("store_slice", only_if_deferred=True)
+def counted(tracer: Tracer, container: Any, *others: Any) -> Operands:
+    """The instruction takes each entry of a container for one item."""
+    rows.read_rows(container)
+    return container, *others
 
 
 @_hook("membership")
@@ -178,7 +203,7 @@ def membership(tracer: Tracer, key: Any, container: Any) -> Operands:
         return key, container
     if isinstance(container, str):
         return contents(tracer, key, container)
-    if isinstance(container, range) and isinstance(key, Number) and key.kind is int:
+    if type(container) is range and isinstance(key, Number) and key.kind is int:
         return _is_in_range(key, container), [True]
     if isinstance(container, keys.KEYED):
         if (unknown := keys.unknown_entry(tracer, container)) is not None:
@@ -287,8 +312,20 @@ def keywords(tracer: Tracer, arguments: Any) -> Operands:
     return [deferred.with_plain_keys(tracer, arguments, depth=0)]
 
 
+@_hook("loop")
+def loop(tracer: Tracer, value: Any) -> Operands:
+    value = sequences.iterable(tracer, value)
+    return iteration(tracer, value) if tracer.has_deferred else [value]
+
+
+@_hook("extend", only_if_deferred=True)
+def extend(tracer: Tracer, value: Any) -> Operands:
+    return iteration(tracer, value) if rows.length_of(value) is None else [value]
+
+
 @_hook("iteration", only_if_deferred=True)
 def iteration(tracer: Tracer, value: Any) -> Operands:
+    rows.read_rows(value)
     if isinstance(value, deferred.CONTAINERS) and not isinstance(value, tuple):
         deferred.read_if_unknown(value)
     if isinstance(value, str) or (isinstance(value, set | frozenset) and len(value) > 1):

@@ -85,7 +85,7 @@ class PartLoop:
         while prefixes or len(outcomes) < 2:
             prefix = prefixes.pop() if prefixes else ()
             b.progress, self._added = copy_fields(outer), []
-            b.start_submodule(prefix)
+            b.start_scope(prefix)
             yield [tracer.wrap(Ref(x), graph=b.main) for x in self._graph.parameters]
             guards = b.progress.guards
             prefixes += [[*guards[:i], guards[i].flipped()] for i in range(len(prefix), len(guards))]
@@ -104,7 +104,7 @@ class PartLoop:
         """Return all that the next round could see of this one. Its tensors are put out of use."""
         for each in self._lists:
             each.clear()
-        if self._snapshot.assigned() != []:
+        if self._snapshot.changed_places() != []:
             self.first.read()
         for each in self._lists:
             each.append(self.first)  # whose length is not known

@@ -11,10 +11,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from hlo_export.capture.tracing.frames import users_line
+from hlo_export.capture.tracing.frames import scope_lines, users_line
 from hlo_export.capture.tracing.guards import LOOP_ADVICE, MOST_PATHS, Constraint, Exploration, Guard
 from hlo_export.capture.tracing.handlers import InvalidArguments, Probe
-from hlo_export.capture.tracing.signals import Refusal, Retrace, TooManyPaths, running
+from hlo_export.capture.tracing.signals import CannotJoin, Refusal, Retrace, TooManyPaths, running
 from hlo_export.capture.tracing.watcher import paused
 from hlo_export.errors import CaptureError, ExportError
 from lowering.aten.context import Context
@@ -48,6 +48,7 @@ from shape_inference.regions import Region
 from shape_inference.solving import linear_form
 
 T = TypeVar("T")
+_MOST_IN_A_ROUND = 4  # values of a plain number that follows from the round's, as `t % 2` does
 
 
 def copy_fields(record: T) -> T:
@@ -71,7 +72,7 @@ class Progress:
     domain: Region  # the sizes that take the path this far
     prefix: Sequence[Guard] = ()  # the guards that it must start with
     guards: list[Guard] = field(default_factory=list)
-    outer_guards: Sequence[Guard] = ()  # of the callers, inside a submodule whose paths are joined
+    outer_guards: Sequence[Guard] = ()  # of the callers, inside a scope whose paths are joined
     constraints: list[Constraint] = field(default_factory=list)
     has_example: bool = True  # whether the example's sizes can take it
     log: list[Any] = field(default_factory=list)  # see `call_log`
@@ -80,6 +81,9 @@ class Progress:
     is_merged: bool = False
     with_regions: dict[Hashable, tuple[Tensor, ...]] = field(default_factory=dict)
     forbidden_names: int = 0
+    rounds: dict[str, Hashable] = field(
+        default_factory=dict
+    )  # the site of each loop, by the Dim that counts it
 
 
 class Path(Context):
@@ -121,7 +125,8 @@ class Path(Context):
             taken, is_proved = self._verdict(condition)
             if is_proved:
                 return taken
-            if self.exploration.example_only and not self._depends_on_values(condition):
+            is_on_dims = not (self._depends_on_values(condition) or self._depends_on_rounds(condition))
+            if self.exploration.example_only and is_on_dims:
                 self.limit(condition if taken else negate(condition), self.exploration.example_only)
                 return taken
             guard = self._guard(condition, taken)
@@ -167,8 +172,8 @@ class Path(Context):
                 fix = "draw random numbers with torch, and keep state in the model's attributes"
                 raise self.refusal("the model does not run the same way twice", fix)
             taken = earlier.taken
-        on_values = self._depends_on_values(test)
-        guard = Guard(test, taken, users_line(), len(self.main.ops), self._known(), on_values)
+        on_values = self._depends_on_values(test) or self._depends_on_rounds(test)
+        guard = Guard(test, taken, users_line(), len(self.main.ops), self._known(), on_values, scope_lines())
         progress.guards.append(guard)
         progress.log.append(guard.outcome)
         self.exploration.guards.append(guard)
@@ -192,7 +197,10 @@ class Path(Context):
         with paused():
             if isinstance(size := self.sizes.simplify(size), int):
                 return size
-            values = self.domain.values(size, MOST_PATHS)
+            loops = [site for name, site in self.progress.rounds.items() if name in names_in(size)]
+            values = self.domain.values(size, _MOST_IN_A_ROUND if loops else MOST_PATHS)
+            if loops and not values:
+                raise CannotJoin(*loops)
             if not values:
                 return self._fixed(size)
         if self.exploration.example_only and (value := self.sizes.example(size)) is not None:
@@ -235,7 +243,7 @@ class Path(Context):
 
     # Paths that are joined before the end
 
-    def start_submodule(self, prefix: Sequence[Guard]) -> None:
+    def start_scope(self, prefix: Sequence[Guard]) -> None:
         """Record guards and calls apart from the caller's. If there are guards, the caller must `restore`."""
         progress = self.progress
         progress.outer_guards = self.all_guards
@@ -243,8 +251,8 @@ class Path(Context):
         progress.guards = []
         progress.log = []
 
-    def leave_submodule(self, caller: Progress) -> None:
-        """Go on with the caller's records, after a submodule that had no guards."""
+    def leave_scope(self, caller: Progress) -> None:
+        """Go on with the caller's records, after a scope that had no guards."""
         progress = self.progress
         progress.outer_guards = caller.outer_guards
         progress.prefix = caller.prefix
@@ -336,6 +344,9 @@ class Path(Context):
 
     def _depends_on_values(self, condition: Condition) -> bool:
         return self.sizes.depends_on_values(condition_names(condition))
+
+    def _depends_on_rounds(self, condition: Condition) -> bool:
+        return not condition_names(condition).isdisjoint(self.progress.rounds)
 
     # Adding ops
 
@@ -454,6 +465,8 @@ class _PathPolicy(SizePolicy[Path]):
                 dims = (b.sizes.dims[name] for name in condition_names(condition))
                 if any(None in (dim.min, dim.max) for dim in dims) or not b.domain.proves(condition):
                     assume(b, condition)
+            elif b._depends_on_rounds(condition):
+                b.require(condition, "a size or a slice is out of range")
             elif b.sizes.is_evident(condition) or Region(SizeEnv(b.exploration.dims)).proves(condition):
                 well_formed.add(condition)
             else:

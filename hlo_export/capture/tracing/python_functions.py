@@ -27,6 +27,7 @@ from hlo_export.capture.tracing.numbers import (
 )
 from hlo_export.capture.tracing.parts import PartTuple
 from hlo_export.capture.tracing.provisional import Provisional
+from hlo_export.capture.tracing.sequences import Range
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.unknown import Unknown
 from lowering.aten.internals import SYMBOLIC_NUMBERS
@@ -132,6 +133,8 @@ def _type(*arguments: Any, **options: Any) -> Any:
         value.read()
     if isinstance(value, Probe):
         value.was_read = True
+    if type(value) is Range:
+        return range
     return torch.Tensor if isinstance(value, Traced) else kind_of(value)
 
 

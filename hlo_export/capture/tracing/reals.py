@@ -3,11 +3,13 @@
 A formula keeps each of Python's operations as a node, since reordering them would change how they round.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy
@@ -25,6 +27,9 @@ from lowering.ir import FLOAT32, RuntimeScalar, Tensor, Unsupported, dtypes
 from lowering.library.scaling import scaled_size
 from lowering.library.softfloat import storage
 from shape_inference import Size, all_of, canonical, floordiv, le, maximum, minimum, names_in, negate
+
+if TYPE_CHECKING:
+    from hlo_export.capture.tracing.tracer import Tracer
 
 _KINDS = {"CeilToInt": "ceil", "RoundToInt": "round"}
 _function = functools.cache(sympy.Function)
@@ -212,14 +217,15 @@ def float_to_array(value: float) -> np.ndarray:
     return storage.to_array(value)
 
 
-def loaded_float(b: Path, stored: Tensor) -> RuntimeScalar:
+def loaded_float(tracer: Tracer, stored: Tensor) -> Any:
     """The float in a tensor that `float_to_array` or `stored_float` filled."""
     name = sympy.Symbol("stored")
-    return RuntimeScalar(float, Computation(name, {name: stored}, float))
+    return tracer.number(RuntimeScalar(float, Computation(name, {name: stored}, float)))
 
 
-def stored_float(b: Path, symbols: Symbols, expression: Any) -> Tensor:
-    """What `float_to_array` would give for a formula or a number."""
+def stored_float(tracer: Tracer, number: Any) -> Tensor:
+    """What `float_to_array` would give for a float or its stand-in."""
+    expression = number.formula if isinstance(number, torch.SymFloat) else sympy.Float(float(number))  # type: ignore[attr-defined]
     if expression.is_number:
-        return b.constant(float_to_array(float(expression)))
-    return symbols.computation(expression, float).stored(b)
+        return tracer.b.constant(float_to_array(float(expression)))
+    return tracer.symbols.computation(expression, float).stored(tracer.b)

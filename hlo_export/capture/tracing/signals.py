@@ -7,6 +7,7 @@ was swallowed in another way, as by a `return` in a `finally`.
 from __future__ import annotations
 
 import threading
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from hlo_export.errors import ExportError
@@ -49,9 +50,12 @@ class Refusal(Signal):
 
 
 class CannotJoin(Signal):
-    """The paths through some submodules must stay apart. `with_callers` adds those that are still running."""
+    """The paths through some scopes must stay apart, or some loops be unrolled, so all are traced again.
 
-    def __init__(self, module: int, with_callers: bool = False) -> None:
+    `with_callers` adds the scopes that are still running.
+    """
+
+    def __init__(self, *sites: Hashable, with_callers: bool = False) -> None:
         super().__init__()
-        self.modules = [module]
+        self.sites = list(sites)
         self.with_callers = with_callers

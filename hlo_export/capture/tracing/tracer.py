@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import sympy
@@ -14,11 +14,13 @@ import torch
 from hlo_export.capture.internals import forbid_raw_memory
 from hlo_export.capture.session import Session
 from hlo_export.capture.tracing import loans
+from hlo_export.capture.tracing.call_log import SEVERAL, Call, Repeat
 from hlo_export.capture.tracing.fakes import concrete, disagreement
 from hlo_export.capture.tracing.frames import model_stack, users_line
 from hlo_export.capture.tracing.handlers import InvalidArguments
 from hlo_export.capture.tracing.history import History, Step
 from hlo_export.capture.tracing.instrumentation import is_instrumented
+from hlo_export.capture.tracing.internals import is_transforming
 from hlo_export.capture.tracing.modes import Functions, Ops, TraceRecorder
 from hlo_export.capture.tracing.numbers import Bool, Flag, Float, Int, Number
 from hlo_export.capture.tracing.path import Path, copy_fields
@@ -39,6 +41,7 @@ from lowering.aten.internals import SYMBOLIC_NUMBERS, OpOverload, expression_of,
 from lowering.aten.refs import Ref, leaves_of, map_leaves, read_all, refer_to_all
 from lowering.aten.registry import aten
 from lowering.aten.rules.indexing.items import item
+from lowering.aten.user_ops.marks import has_open_marks
 from lowering.ir import Obstacle, RuntimeScalar, Tensor, obstacle_from
 from shape_inference import Condition, Shape, SizeEnv, eq, evaluate, names_in, negate
 
@@ -56,8 +59,8 @@ class Memory:
     shapes: dict[Shape, torch.Size] = dataclasses.field(default_factory=dict)
     faults: dict[Obstacle, Exception] = dataclasses.field(default_factory=dict)  # ops that cannot be lowered
     used_faults: set[Obstacle] = dataclasses.field(default_factory=set)  # those whose results matter
-    # Memory that is shared on some path through a submodule, with that submodule's id.
-    maybe_shared: dict[Ref, int] = dataclasses.field(default_factory=dict)
+    # Memory that is shared on some path through a scope, with that scope's site.
+    maybe_shared: dict[Ref, Hashable] = dataclasses.field(default_factory=dict)
     # The stand-in for each real tensor, by its id, and the memory of those that the model holds, by name.
     stand_ins: dict[int, tuple[torch.Tensor, Traced]] = dataclasses.field(default_factory=dict)
     held: dict[str, Ref] = dataclasses.field(default_factory=dict)
@@ -90,10 +93,16 @@ class Tracer:
         self.has_deferred = False  # see `deferred.py`
         self.has_symbolic_keys = False  # in any container, without which a plain key needs no search
         self.signal: Signal | None = None  # the one that is on its way out
-        self.oldest_write = 0  # when the oldest memory was made that was written since this was last set
+        self.has_rows = False  # see `rows.py`
+        self.oldest_change = (
+            0  # when the oldest tensor was made that has changed in a way that `restore` misses
+        )
+        self.running_scopes: list[Any] = []  # see `statements.py` for these three
+        self.target: Any = None
+        self.consumers: dict[types.FrameType, list[Any]] = {}
         self.tick = itertools.count(1).__next__
         self._fakes = session.fakes
-        self._unsettled: weakref.WeakKeyDictionary[Ref, Step] = weakref.WeakKeyDictionary()
+        self._unsettled: weakref.WeakKeyDictionary[Ref, tuple[Step, int]] = weakref.WeakKeyDictionary()
 
     def checkpoint(self) -> Any:
         """Return what `restore` needs to take back all that is traced from now on."""
@@ -105,6 +114,14 @@ class Tracer:
         self.memory = copy_fields(memory)
         self.signal = None
         self.symbols.forget()
+
+    def can_join(self, site: Hashable = None) -> bool:
+        """Whether a scope can start here. A join has no gradient, and a composite's body is one path."""
+        if site in self.exploration.unjoinable or self.b.in_region or is_transforming():
+            return False
+        if torch.is_grad_enabled() or self.session.autograd.is_used:
+            return False
+        return not (self.b.open_modules or has_open_marks(self.b))
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -136,6 +153,11 @@ class Tracer:
         """Write down a call, to be compared with an eager run's."""
         if (call := self.recorder.call(name, self.recorder.all_described(arguments), result)) is not None:
             self.b.progress.log.append(call)
+
+    def log_any(self, *names: str) -> None:
+        """Let an eager run call these functions here any number of times, with any arguments."""
+        stack = [frame.f_code for frame in model_stack()]
+        self.b.progress.log.append(Repeat([Call(" or ".join(names), [SEVERAL], (), users_line(), stack)]))
 
     def want_hooks(self, frame: types.FrameType) -> None:
         """PyTorch's own code gets hooks only once it is seen to turn a stand-in into a plain number."""
@@ -211,7 +233,7 @@ class Tracer:
 
     def rebind(self, x: Traced, content: Content) -> None:
         """Make `x` another tensor, as `x.data = ...` and the ops that change a shape in place do."""
-        self.oldest_write = min(self.oldest_write, x.content.created_at)
+        self.oldest_change = min(self.oldest_change, x.content.created_at)
         with outside_modes():
             x.data = self.wrap(content.ref, device=x.device)
         x.content = content
@@ -442,7 +464,7 @@ class Tracer:
                 is_plain = given.get("memory_format") in (None, torch.contiguous_format)
                 keeps_layout = name == "to" and "memory_format" not in given
                 if not (keeps_layout or (is_plain and step.sources[0].is_dense)):
-                    self._unsettled[result] = step
+                    self._unsettled[result] = step, self.tick()
                 elif name in ("to", "contiguous") and device == tensors[0].device and not faults:
                     return tensors[0]
             owner = next((x for x in tensors if x.content.ref.root is result.root), None)
@@ -457,16 +479,15 @@ class Tracer:
 
     def read_sharing(self, x: Traced) -> None:
         """The model is about to see whether `x` is another tensor too, which a joined path cannot tell."""
-        if (module := self.memory.maybe_shared.get(x.content.ref.root)) is not None:
-            raise CannotJoin(module)
+        if (site := self.memory.maybe_shared.get(x.content.ref.root)) is not None:
+            raise CannotJoin(site)
 
     def _before_write(self, target: Traced) -> None:
         """Only a write shows whether a `reshape` was a view, so only now is that settled."""
-        self.oldest_write = min(self.oldest_write, target.content.created_at)
         self.read_sharing(target)
         self.settle_views(target)
         root = target.content.ref.root
-        for other in sorted(self._unsettled, key=lambda ref: self._unsettled[ref].serial):
+        for other in sorted(self._unsettled, key=lambda ref: self._unsettled[ref][1]):
             if other.root is root:
                 self._settle(other)
         if target.content.graph is not self.b.graph:
@@ -484,8 +505,11 @@ class Tracer:
         return x.content.ref.parent is not None
 
     def _settle(self, ref: Ref) -> None:
-        if (step := self._unsettled.pop(ref, None)) and not self.history.is_view(step):
-            ref.detach()
+        if ref in self._unsettled:
+            step, made_at = self._unsettled.pop(ref)
+            self.oldest_change = min(self.oldest_change, made_at)
+            if not self.history.is_view(step):
+                ref.detach()
 
     def _written(
         self,

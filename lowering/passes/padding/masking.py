@@ -31,8 +31,8 @@ _ON_FILLS = {
 class Masker(Rewriter):
     """A rewriter whose new values are padded. `sizes` describes the old graph, and `b.sizes` the new one."""
 
-    def __init__(self, sizes: SizeEnv) -> None:
-        super().__init__(Builder(SizeEnv()))
+    def __init__(self, sizes: SizeEnv, b: Builder | None = None) -> None:
+        super().__init__(b or Builder(SizeEnv()))
         self.sizes = sizes
         self.padded: Collection[str] = sizes.dims  # the Dims that the new graph lacks
         self.scalars = SizeTensors(self.b, sizes)

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
-from lowering.ir import INT32, Module, Op, Tensor, dtypes
+from lowering.ir import INT32, Builder, Module, Op, Tensor, dtypes
 from lowering.library import activations, selection, suppression, windows
 from lowering.passes.padding.padder import Padder
 from shape_inference import Size, SizeEnv, names_in
@@ -18,16 +18,10 @@ class _ReadsTrueSize(Exception):
     """The body of a composite needs a true size, so it cannot stay a composite."""
 
 
-class _PartialPadder(Padder):
-    def __init__(self, sizes: SizeEnv, padded: Collection[str]) -> None:
-        super().__init__(sizes)
-        dims = [dim for name, dim in sizes.dims.items() if name not in padded]
-        requirements = [
-            requirement
-            for requirement in sizes.requirements
-            if condition_names(requirement.condition).isdisjoint(padded)
-        ]
-        self.b.sizes = SizeEnv(dims, requirements)
+class PartialPadder(Padder):
+    def __init__(self, sizes: SizeEnv, padded: Collection[str], b: Builder) -> None:
+        """`b` has the Dims that are not `padded`."""
+        super().__init__(sizes, b)
         self.padded = padded
         self._ceilings = Ceilings(sizes, padded)
         self._is_in_composite = False
@@ -140,7 +134,9 @@ def pad_dims(
     The `counted` axes of an output end in zeros, and an extra result is a vector with their true sizes.
     If there are `sources`, an extra parameter is a vector with the true size of each one's axis.
     """
-    p = _PartialPadder(module.sizes, padded)
+    dims = [dim for name, dim in module.sizes.dims.items() if name not in padded]
+    kept = [each for each in module.sizes.requirements if condition_names(each.condition).isdisjoint(padded)]
+    p = PartialPadder(module.sizes, padded, Builder(SizeEnv(dims, kept)))
     main = module.main
     named = zip(main.parameters, module.parameter_names, strict=True)
     parameters = [p.b.parameter(x.element, p.padded_shape(x, name)) for x, name in named]

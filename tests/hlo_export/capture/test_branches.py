@@ -138,7 +138,7 @@ def test_the_longest_length_may_crop_a_batch():
 
 def test_too_many_paths_are_refused_with_the_line():
     def each_row(x):
-        return sum(row.sum() for row in x)
+        return torch.block_diag(*(row[None] for row in x))
 
     with pytest.raises(CaptureError, match=r"(?s)test_branches\.py.*for row in x"):
         Case(each_row, f32(Dim("n", min=1, max=5000), 2)).export()

@@ -12,6 +12,7 @@ import types
 
 import pytest
 
+from hlo_export.capture.tracing.flow import key_of
 from hlo_export.capture.tracing.instrumentation import instrumented, is_instrumented
 from hlo_export.capture.tracing.observations import MODEL_HOOKS
 
@@ -43,6 +44,10 @@ class Busy(Base):
                 pass
         table = {}
         table[x] = found is None or x is found
+        items = [x, x]
+        items[:1] = [x]
+        del items[0]
+        (x,) = items
         assert x in table and x == 1 and x < 2, "a message"
         if found is not None:
             return None
@@ -55,8 +60,35 @@ def test_each_kind_of_hook_runs_and_changes_nothing():
     original = Busy.method
     copy = types.FunctionType(instrumented(original.__code__, hooks), globals(), closure=original.__closure__)
     assert all(copy(Busy(), 1) == Busy().method(1) for _ in range(100))  # Python specialises hot code
-    assert seen.keys() == MODEL_HOOKS.keys() - ({"slice"} if sys.version_info < (3, 12) else set())
+    assert seen.keys() == MODEL_HOOKS.keys() - (
+        {"slice", "store_slice"} if sys.version_info < (3, 12) else set()
+    )
     assert is_instrumented(copy.__code__) and not is_instrumented(original.__code__)
+
+
+def keys_in(code):
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return {key_of(code)}.union(*map(keys_in, inner))
+
+
+def with_points(code):
+    idle = dict.fromkeys(("point", "escape", "target"), lambda *operands: False)
+    return instrumented(code, MODEL_HOOKS | idle, keys_in(code))
+
+
+def test_points_that_send_no_frame_back_change_nothing():
+    source = inspect.getsource(difflib)
+    copy = {"__name__": "copy"}
+    exec(source, copy)
+    classes = (vars(each).values() for each in copy.values() if isinstance(each, type))
+    for function in (*copy.values(), *(each for members in classes for each in members)):
+        if isinstance(function, types.FunctionType) and function.__globals__ is copy:
+            function.__code__ = with_points(function.__code__)
+    texts = source.splitlines()[:30], source.replace("e ", "a ").splitlines()[3:33]
+    assert list(copy["ndiff"](*texts)) == list(difflib.ndiff(*texts))
+    original = Busy.method
+    method = types.FunctionType(with_points(original.__code__), globals(), closure=original.__closure__)
+    assert all(method(Busy(), 1) == Busy().method(1) for _ in range(100))
 
 
 def lines_of(code):

@@ -1,0 +1,260 @@
+"""Sequences whose length is a size: ranges, the rows of a tensor, and what `zip` and the like make of those.
+
+A `for` over one may become a loop in the graph. Any other use gets a path for each length.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import dis
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from hlo_export.capture.tracing.flow import key_of
+from hlo_export.capture.tracing.frames import is_model_file
+from hlo_export.capture.tracing.numbers import Int, plain
+from hlo_export.capture.tracing.rows import item_of, length_of, read_rows, rows_of
+from hlo_export.capture.tracing.signals import Retrace
+from hlo_export.capture.tracing.tensors import Traced
+from hlo_export.capture.tracing.watcher import paused
+from shape_inference import Size, all_of, ceildiv, eq, maximum, minimum
+
+if TYPE_CHECKING:
+    from hlo_export.capture.tracing.tracer import Tracer
+
+_FEW_LENGTHS = 2  # up to which a path for each is simpler than a loop
+
+
+def varies(tracer: Tracer, count: Size) -> bool:
+    """Whether a sequence of this length is worth keeping symbolic."""
+    if isinstance(count, int) or not tracer.can_join():
+        return False
+    with paused():
+        return tracer.b.domain.values(count, _FEW_LENGTHS) is None
+
+
+@dataclasses.dataclass
+class Items:
+    tracer: Tracer
+    count: Size
+    at: Callable[[Size], Any]
+    lists: Sequence[tuple[Any, Sequence[Any]]] = ()  # that they come from, each with a copy
+
+    def confirm_lists(self) -> None:
+        """A list that changes while it is read must be a real one."""
+        for now, before in self.lists:
+            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+                read_rows(before)
+
+    def one_by_one(self) -> Iterator[Any]:
+        for i in range(self.tracer.b.static(self.count, "")):
+            self.confirm_lists()
+            with paused():
+                item = self.at(i)
+            yield item
+        self.confirm_lists()
+
+
+class Rounds:
+    """An iterator over `Items`. `statements.py` may take them over, and then says what it hands out."""
+
+    def __init__(self, items: Items) -> None:
+        self.items = items
+        self._rest: Iterator[Any] | None = None
+
+    @property
+    def is_new(self) -> bool:
+        return self._rest is None
+
+    def hand_out(self, items: Iterable[Any]) -> None:
+        self._rest = iter(items)
+
+    def __iter__(self) -> Rounds:
+        return self
+
+    def __next__(self) -> Any:
+        if self._rest is None:
+            frame = sys._getframe(1)
+            is_for = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+            keys = [key_of(frame.f_code)] if is_for and is_model_file(frame.f_code.co_filename) else []
+            with paused():
+                if self.items.tracer.patches.add_points(keys):
+                    raise Retrace
+            self._rest = self.items.one_by_one()
+        return next(self._rest)
+
+
+class Range:
+    """To the model it is a `range`."""
+
+    def __init__(self, tracer: Tracer, start: Any, stop: Any, step: int) -> None:
+        self.start, self.stop, self.step = start, stop, step
+        first, end = tracer.lowered(start), tracer.lowered(stop)
+        count = ceildiv(end - first, step) if step > 0 else ceildiv(first - end, -step)
+        self.items = Items(
+            tracer, tracer.b.sizes.simplify(maximum(count, 0)), lambda i: tracer.number(first + step * i)
+        )
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return range
+
+    @property
+    def length(self) -> Any:
+        return self.items.tracer.number(self.items.count)
+
+    def plain(self) -> range:
+        return range(plain(self.start), plain(self.stop), self.step)
+
+    def as_tensor(self) -> torch.Tensor:
+        return torch.arange(self.start, self.start + self.length * self.step, self.step)
+
+    def __iter__(self) -> Rounds:
+        return Rounds(self.items)
+
+    def __reversed__(self) -> Rounds:
+        return Rounds(_reversed(self.items))
+
+    def __len__(self) -> int:
+        return plain(self.length)
+
+    def __bool__(self) -> bool:
+        return bool(self.length > 0)
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is slice and (key.start, key.stop, key.step) == (None, None, -1):
+            last = self.start + (self.length - 1) * self.step
+            return Range(self.items.tracer, last, self.start - self.step, -self.step)
+        return self.plain()[key]
+
+    def __contains__(self, value: Any) -> bool:
+        if type(value) not in (int, Int):
+            return value in self.plain()
+        steps, rest = divmod(value - self.start, self.step)
+        return bool(0 <= steps < self.length and rest == 0)
+
+    def __eq__(self, other: object) -> bool:
+        return self.plain() == (other.plain() if type(other) is Range else other)
+
+    def __hash__(self) -> int:
+        return hash(self.plain())
+
+    def __repr__(self) -> str:
+        return f"range({self.start}, {self.stop}{'' if self.step == 1 else f', {self.step}'})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain().__reduce_ex__(protocol)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("index", "count"):
+            raise AttributeError(f"'range' object has no attribute {name!r}")
+        return getattr(self.plain(), name)
+
+
+def _reversed(items: Items) -> Items:
+    return dataclasses.replace(items, at=lambda i: items.at(items.count - 1 - i))
+
+
+def _count_of(tracer: Tracer, value: Any) -> Size | None:
+    """Return the length of a sequence that can be read at a symbolic position, or None for anything else."""
+    kind = type(value)
+    if kind is Range or (kind is Rounds and value.is_new):
+        return value.items.count
+    if kind is range:
+        return len(value)
+    if kind is Traced:
+        return next(iter(value.content.step.shape), None)
+    return length_of(value)
+
+
+def _items_of(tracer: Tracer, value: Any) -> Items:
+    """Start to iterate over what `_count_of` has a length for."""
+    if type(value) is range:
+        return Range(tracer, value.start, value.stop, value.step).items
+    if type(value) is Rounds:
+        value.hand_out(_taken_over(tracer))
+    if type(value) in (Range, Rounds):
+        return value.items
+    if type(value) is Traced:
+        rows = rows_of(tracer, None, value, 0)
+        tracer.log_any("unbind")
+        return Items(tracer, rows.count, rows.at)
+    entries = list(value)
+    return Items(tracer, _count_of(tracer, value), lambda i: item_of(tracer, entries, i), [(value, entries)])
+
+
+def _taken_over(tracer: Tracer) -> Iterator[Any]:
+    raise tracer.b.refusal("two loops share an iterator over a size", "make a list of its items first")
+    yield
+
+
+def _are_symbolic(tracer: Tracer, *sources: Any) -> bool:
+    counts = [_count_of(tracer, each) for each in sources]
+    iterators = [each for each in sources if type(each) is Rounds]
+    if not counts or None in counts or len(set(iterators)) < len(iterators):
+        return False
+    return any(type(each) in (list, tuple) for each in sources) or varies(
+        tracer, functools.reduce(minimum, counts)
+    )
+
+
+def iterable(tracer: Tracer, value: Any) -> Any:
+    """Return what a `for` iterates over in place of `value`."""
+    may_be = type(value) is Traced or (tracer.has_rows and type(value) in (list, tuple))
+    if may_be and _are_symbolic(tracer, value):
+        with paused():
+            return Rounds(_items_of(tracer, value))
+    return value
+
+
+# Python's functions. Each returns NotImplemented if the original will do.
+
+
+def range_of(tracer: Tracer, *bounds: Any) -> Any:
+    ends = [x.item() if type(x) is Traced and _is_index(x) else x for x in bounds]
+    if len(ends) > 3 or Int not in map(type, ends[:2]):
+        return NotImplemented
+    start, stop, step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
+    start, stop = (x if type(x) is Int else operator.index(x) for x in (start, stop))
+    if (step := operator.index(plain(step))) == 0:
+        return NotImplemented
+    numbers = Range(tracer, start, stop, step)
+    if varies(tracer, numbers.items.count) or isinstance(numbers.items.count, int):
+        return numbers
+    return NotImplemented
+
+
+def _is_index(x: Traced) -> bool:
+    return (
+        not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool) and x.content.step.count == 1
+    )
+
+
+def enumerated(tracer: Tracer, iterable: Any, start: Any = 0) -> Any:
+    if type(start) not in (int, Int) or not _are_symbolic(tracer, iterable):
+        return NotImplemented
+    items = _items_of(tracer, iterable)
+    return Rounds(dataclasses.replace(items, at=lambda i: (start + tracer.number(i), items.at(i))))
+
+
+def zipped(tracer: Tracer, *sources: Any, strict: bool = False) -> Any:
+    if not _are_symbolic(tracer, *sources):
+        return NotImplemented
+    counts = [_count_of(tracer, each) for each in sources]
+    if strict and not tracer.b.decide(all_of(*(eq(counts[0], each) for each in counts))):
+        return NotImplemented
+    parts = [_items_of(tracer, each) for each in sources]
+    count = tracer.b.sizes.simplify(functools.reduce(minimum, counts))
+    lists = [each for part in parts for each in part.lists]
+    return Rounds(Items(tracer, count, lambda i: tuple(part.at(i) for part in parts), lists))
+
+
+def in_reverse(tracer: Tracer, source: Any, /) -> Any:
+    if type(source) not in (list, tuple) or not _are_symbolic(tracer, source):
+        return NotImplemented
+    return Rounds(_reversed(_items_of(tracer, source)))
