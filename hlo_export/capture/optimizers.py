@@ -7,7 +7,8 @@ state of any other optimiser is carried by `variables.py`.
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from torch import optim
 
 from hlo_export.capture import updates
 from hlo_export.capture.internals import MAKE_OPTIMIZER_STATE, UPDATE_PREFIX
+from hlo_export.capture.places import Globals, is_a
 from hlo_export.capture.tracing.call_log import unlogged
+from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.signals import running
 from lowering.aten.internals import outside_modes
 
@@ -25,18 +28,21 @@ _UPDATES: dict[type, Any] = {optim.RAdam: updates.radam, optim.Adafactor: update
 
 
 @contextlib.contextmanager
-def prepared(optimizer: optim.Optimizer) -> Iterator[None]:
+def prepared(optimizer: optim.Optimizer, name: str, holders: Iterable[Any]) -> Iterator[None]:
+    """The model reaches the optimiser through these `holders`, the last of which has it by that `name`."""
     if not _is_stock(optimizer):
         yield
         return
     state = {weight: dict(entries) for weight, entries in optimizer.state.items()}
     groups = [(group, dict(group)) for group in optimizer.param_groups]
+    # Code that looks into the state could tell that it was made early.
+    is_read = any({name, "state"} <= names for holder in holders for names in _names_in_code_of(holder))
     try:
         with outside_modes(), torch.no_grad():
             for group in optimizer.param_groups:
                 group.update({flag: False for flag in _KERNEL_FLAGS if flag in group})
                 for weight in group["params"]:
-                    if weight.requires_grad and not optimizer.state.get(weight):
+                    if weight.requires_grad and not (is_read or optimizer.state.get(weight)):
                         _make_state(optimizer, group, weight)
         with _with_own_update(optimizer):
             yield
@@ -69,6 +75,17 @@ def _with_own_update(optimizer: optim.Optimizer) -> Iterator[None]:
         yield
     finally:
         setattr(module, name, stock)
+
+
+def _names_in_code_of(holder: Any) -> Iterator[set[str]]:
+    """Yield the names that each of the model's functions uses, if `holder` is one or has it as a method."""
+    if is_a(holder, Globals):
+        yield set(holder.names)
+    methods = (each for kind in type(holder).__mro__ for each in vars(kind).values())
+    for function in (holder, *methods):
+        code = getattr(inspect.unwrap(function), "__code__", None) if is_a(function, FunctionType) else None
+        if code is not None and is_model_file(code.co_filename):
+            yield {*code.co_names, *code.co_freevars}
 
 
 def _is_stock(optimizer: optim.Optimizer) -> bool:

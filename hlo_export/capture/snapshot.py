@@ -195,7 +195,9 @@ class Snapshot:
 
     def _add_holder(self, route: Route, value: Any) -> None:
         if self._is_outermost and is_a(value, torch.optim.Optimizer):
-            self._preparations.enter_context(optimizers.prepared(value))
+            holders = [self.at(route[:length]) for length in range(len(route))]
+            name = name_of(route).rpartition(".")[2]
+            self._preparations.enter_context(optimizers.prepared(value, name, holders))
         self._routes[id(value)] = [route]
         self._saved[id(value)] = value, dict(entries(value))
         if type(value) in DICTS:

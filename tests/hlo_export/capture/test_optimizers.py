@@ -181,6 +181,14 @@ def test_a_step_converts_as_it_is_written(step, has_trained):
     check_training(model)
 
 
+def test_a_model_that_looks_into_the_state_finds_none_before_the_first_step():
+    class WarmsUp(Learner):
+        def loss(self, x, y):
+            return super().loss(x, y) * (1 if self.optimizer.state else 0.1)
+
+    check_training(WarmsUp(usual_step, OPTIMIZERS["momentum"]))
+
+
 def test_a_frozen_layer_is_no_state():
     model = Learner(usual_step, OPTIMIZERS["momentum"])
     model.net[0].requires_grad_(False)
