@@ -37,8 +37,6 @@ class AutogradUse:
     is_used: bool = False  # so that the weights, and the inputs that ask for it, have gradients
     is_on: bool = False  # when the model is called. Otherwise it turns autograd on where it needs it
     writes_views: bool = False  # see `tracing/recording.py`
-    attached: set[str] = dataclasses.field(default_factory=set)  # state that keeps a call's autograd graph
-    passed: set[str] = dataclasses.field(default_factory=set)  # state that a backward pass would go on from
 
     def choose(self, call: Callable[[], Trial]) -> None:
         """A model that runs autograd is called with it on, as by default, unless only that makes it fail."""

@@ -84,7 +84,7 @@ class Caller:
         except CaptureError as error:
             raise Refusal(error) from None
         if self.session.autograd.is_used:
-            tracer.recording.check_state(state, self._kept())
+            tracer.recording.check_state(self.plan, state, self._kept())
         if tracer.memory.used_faults:
             raise Refusal(tracer.failure())
         for route in (route for route in changes if route[-1:] == (gradients.HOOK_COUNT,)):

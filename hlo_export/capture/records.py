@@ -89,6 +89,10 @@ class Record:
     def note_holders(self, snapshot: Snapshot) -> None:
         """The snapshot is closed, so that the model is as its user has it."""
         self.holders = [(route, holder, dict(entries(holder))) for route, holder in snapshot.own_holders()]
+        for route in map(snapshot.route_of, self.written):
+            if snapshot.at(route) is ABSENT:  # an optimiser's state, which its first step will put there
+                self.carried.add_route(snapshot, route)
+                self.changed.add_route(snapshot, route)
 
     def reaches_changes_of(self, other: "Record") -> bool:
         """Whether a call of this export might see what one of the other does."""

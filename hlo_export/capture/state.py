@@ -42,6 +42,8 @@ class StatePlan:
     refused: dict[Route, CaptureError] = field(default_factory=dict)  # places that no path may change
     twins: dict[str, str] = field(default_factory=dict)  # a name that some call leaves on the same memory
     exposed: set[str] = field(default_factory=set)  # those that an ExportedProgram reads too
+    attached: set[str] = field(default_factory=set)  # those that keep the autograd graph of a call
+    passed: set[str] = field(default_factory=set)  # those that a backward pass would go on from
     _first_values: dict[str, np.ndarray] = field(default_factory=dict)
 
     def share_with(self, other: Record) -> None:

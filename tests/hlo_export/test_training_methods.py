@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hlo_export import export_methods, export_to_stablehlo, to_tflite
+from hlo_export import export_methods, export_to_stablehlo, to_tflite, verify
 from tests.harness.training import ROWS, condition, rows
 
 
@@ -72,6 +72,15 @@ def test_gradients_add_up_over_the_calls_of_one_method_for_another():
     check_calls(
         edge, model, ["descend", "accumulate", "accumulate", "descend", "descend", "accumulate", "predict"]
     )
+
+
+def test_verify_starts_from_the_export_after_the_model_has_trained_on():
+    model = Model().eval()
+    edge = to_tflite(exported(model, ["learn"]))
+    model.learn(*rows(4))
+    before = condition(model)
+    assert verify(edge).ok
+    torch.testing.assert_close(condition(model), before, rtol=0, atol=0)
 
 
 def test_a_function_trains_the_model_in_its_closure():

@@ -27,6 +27,7 @@ from lowering.aten.refs import Ref, leaves_of
 from lowering.ir import Location, Tensor
 
 if TYPE_CHECKING:
+    from hlo_export.capture.state import StatePlan
     from hlo_export.capture.tracing.tracer import Tracer
 
 _MAY_COPY = frozenset({"reshape", "reshape_as", "flatten", "ravel", "contiguous"})
@@ -119,20 +120,20 @@ class Recording:
                 gradient.content.ref.detach()
         return result
 
-    def check_state(self, state: Mapping[str, Tensor], kept: Iterable[Any]) -> None:
+    def check_state(self, plan: StatePlan, state: Mapping[str, Tensor], kept: Iterable[Any]) -> None:
         """State travels by value, so a backward pass cannot go on into an earlier call.
 
         `state` has its new values, which are among the tensors that the model has `kept`.
         """
-        tracer, use = self._tracer, self._use
-        if not use.is_used or not state:
+        tracer = self._tracer
+        if not state:
             return
         attached = {tracer.read(x) for x in kept if isinstance(x, torch.Tensor) and x.grad_fn is not None}
-        use.attached.update(name for name, value in state.items() if value in attached)
+        plan.attached.update(name for name, value in state.items() if value in attached)
         reached = self._operands.intersection(origins(tracer, self._losses))
         parameters = [x for x in tracer.b.main.parameters if x is not tracer.b.seed][-len(state) :]
-        use.passed.update(name for name, value in zip(state, parameters, strict=True) if value in reached)
-        for name in sorted(use.attached & use.passed):
+        plan.passed.update(name for name, value in zip(state, parameters, strict=True) if value in reached)
+        for name in sorted(plan.attached & plan.passed):
             lines = [f"a backward pass would go through {name} into an earlier call", *self._line.excerpt()]
             raise Refusal(CaptureError("\n  ".join([*lines, f"fix: keep {name}.detach() between calls"])))
 

@@ -34,10 +34,13 @@ def convolution(c: Legalizer, op: Op, x: View, kernel: View) -> View:
     if x.rank > 4:
         return c.expand(lambda b, x, kernel: _by_planes(b, x, kernel, attributes), x, kernel)
     if _needs_patches(c, x, kernel):
-        shape = op.results[0].shape
+        shape, groups = op.results[0].shape, attributes["groups"]
         if patches.is_kernel_gradient(kernel.shape, shape):
-            return c.expand(lambda b, x, y: patches.kernel_gradient(b, x, y, shape, attributes), x, kernel)
-        if attributes["groups"] == 1 and is_static(*kernel.shape[2:]):
+            if patches.pay_off(shape[0] * groups, shape[1]):
+                return c.expand(
+                    lambda b, x, y: patches.kernel_gradient(b, x, y, shape, attributes), x, kernel
+                )
+        elif groups == 1 and is_static(*kernel.shape[2:]) and patches.pay_off(x.shape[1], shape[1]):
             return c.expand(lambda b, x, y: patches.convolution(b, x, y, shape, attributes), x, kernel)
     if c.keep_nan and depthwise.reads_beyond_window(kernel, attributes["groups"]):
         return c.expand(lambda b, x, kernel: depthwise.in_pieces(b, x, kernel, attributes), x, kernel)

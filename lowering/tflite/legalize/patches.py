@@ -21,6 +21,13 @@ Offsets = Sequence[Sequence[int]]  # for each spatial axis, where each tap of th
 _MOST_SUMS = 600_000
 _FEWEST_PIXELS = 128
 
+_FEWEST_PRODUCTS = 96
+
+
+def pay_off(channels: Size, outputs: Size) -> bool:
+    """Whether there are enough products for each pixel that is gathered."""
+    return is_static(channels, outputs) and channels * outputs >= _FEWEST_PRODUCTS
+
 
 def _offsets(taps: Sequence[Any], gaps: Sequence[int], low: Sequence[int]) -> Offsets:
     return [[tap * gap - edge for tap in range(n)] for n, gap, edge in zip(taps, gaps, low, strict=True)]
@@ -93,7 +100,7 @@ def kernel_gradient(
     x = b.reshape(x, [channels, groups, batch, *x.shape[2:]])
     x = b.reshape(b.transpose(x, [2, 1, 0, *range(3, x.rank)]), [batch, groups * channels, *x.shape[3:]])
     grad = b.move_axis(grad, 0, 1)
-    if groups == 1 and max(steps) == 1 and is_static(channels, outputs) and outputs <= 2 * channels:
+    if groups == 1 and max(steps) == 1 and outputs <= 2 * channels:
         # The gradient of the layer's input reads these patches too, so they are gathered once.
         patches = _patches(b, grad, x.shape[2:], steps, [[-place for place in each] for each in offsets])
         result = b.move_axis(_summed_products(b, _pixels(b, x), patches), 2, 1)

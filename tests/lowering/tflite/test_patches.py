@@ -7,20 +7,20 @@ from hlo_export import export_to_stablehlo, to_tflite
 
 # Each is the function, the shape of its kernel, and its options.
 LAYERS = {
-    "same": (F.conv2d, (4, 4, 3, 3), {"padding": 1}),
-    "valid-and-wider": (F.conv2d, (9, 4, 2, 3), {}),
-    "pointwise": (F.conv2d, (3, 4, 1, 1), {}),
-    "shortcut": (F.conv2d, (3, 4, 1, 1), {"stride": 2}),
-    "stem": (F.conv2d, (5, 4, 7, 7), {"stride": 2, "padding": 3}),
-    "uneven": (F.conv2d, (5, 4, 3, 2), {"stride": (3, 2), "padding": (0, 2), "dilation": (2, 1)}),
-    "dilated": (F.conv2d, (2, 4, 3, 3), {"padding": 4, "dilation": 2}),
-    "patches": (F.conv2d, (2, 4, 4, 4), {"stride": 4}),
-    "depthwise": (F.conv2d, (4, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 4}),
-    "grouped": (F.conv2d, (6, 2, 3, 3), {"padding": 1, "groups": 2}),
-    "signal": (F.conv1d, (3, 4, 5), {"stride": 2, "padding": 1}),
-    "volume": (F.conv3d, (2, 4, 2, 3, 3), {"padding": 1}),
-    "transposed": (F.conv_transpose2d, (4, 3, 3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
-    "transposed-with-gaps": (F.conv_transpose1d, (4, 3, 2), {"stride": 4, "dilation": 2}),
+    "same": (F.conv2d, (16, 16, 3, 3), {"padding": 1}),
+    "valid-and-wider": (F.conv2d, (36, 16, 2, 3), {}),
+    "pointwise": (F.conv2d, (12, 16, 1, 1), {}),
+    "shortcut": (F.conv2d, (12, 16, 1, 1), {"stride": 2}),
+    "stem": (F.conv2d, (20, 16, 7, 7), {"stride": 2, "padding": 3}),
+    "uneven": (F.conv2d, (20, 16, 3, 2), {"stride": (3, 2), "padding": (0, 2), "dilation": (2, 1)}),
+    "dilated": (F.conv2d, (8, 16, 3, 3), {"padding": 4, "dilation": 2}),
+    "patches": (F.conv2d, (8, 16, 4, 4), {"stride": 4}),
+    "depthwise": (F.conv2d, (16, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 16}),
+    "grouped": (F.conv2d, (24, 8, 3, 3), {"padding": 1, "groups": 2}),
+    "signal": (F.conv1d, (12, 16, 5), {"stride": 2, "padding": 1}),
+    "volume": (F.conv3d, (8, 16, 2, 3, 3), {"padding": 1}),
+    "transposed": (F.conv_transpose2d, (16, 12, 3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
+    "transposed-with-gaps": (F.conv_transpose1d, (16, 12, 2), {"stride": 4, "dilation": 2}),
 }
 
 
@@ -40,9 +40,9 @@ class Differentiated(torch.nn.Module):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_convolution_and_its_gradients_with_a_kernel_that_is_an_input(name, is_dynamic):
     function, shape, options = LAYERS[name]
-    model, kernel, rank = Differentiated(function, options), torch.randn(shape) / 4, len(shape) - 2
+    model, kernel, rank = Differentiated(function, options), torch.randn(shape) / 8, len(shape) - 2
     sizes = [(2, 12, 13, 7), (1, 5, 5, 5), (3, 16, 16, 16), (3, 6, 11, 8)][: 4 if is_dynamic else 1]
-    images = [torch.randn(batch, 4, *sides[:rank]) for batch, *sides in sizes]
+    images = [torch.randn(batch, 16, *sides[:rank]) for batch, *sides in sizes]
     axes = {0: Dim("batch", min=1, max=3)} | {2 + i: Dim(f"side{i}", min=5, max=16) for i in range(rank)}
     program = export_to_stablehlo(
         model, (images[0], kernel), dynamic_shapes=(axes if is_dynamic else None, None)
