@@ -62,6 +62,12 @@ def minilm(dropout: bool = False) -> tuple[Learner, Batch, Any]:
     return learner, batch, ({0: BATCH}, (tokens, tokens))
 
 
+def tiny() -> tuple[Learner, Batch]:
+    """A step that only makes a runtime load its code."""
+    net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten())
+    return Learner(net, torch.optim.AdamW), (torch.zeros(2, dtype=torch.int64), torch.randn(2, 3, 4, 4))
+
+
 CASES: dict[str, Callable[[], tuple[Learner, Batch, Any]]] = {
     "ResNet-18, every layer": resnet,
     "ResNet-18, last block and head": lambda: resnet(["layer4", "fc"]),
@@ -79,13 +85,16 @@ def seconds(step: Callable[..., Any], batch: Batch) -> float:
 
 def megabytes(field: str) -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
 def print_peak_memory(case: str, folder: Path, in_pytorch: bool) -> None:
-    """Load the model in this new process, and take three steps. What the imports take does not count."""
+    """Load the model in this new process, and take three steps. What the libraries take does not count."""
     batch, load = torch.load(folder / "batch.pt"), hlo_export.TFLiteModel.load
     transformers.BertModel  # noqa: B018  (it is imported on demand)
+    learner, example = tiny()
+    for step in (learner, load(folder / "tiny.tflite")):
+        step(*example)
     Path("/proc/self/clear_refs").write_text("5")  # which starts the peak afresh
     before = megabytes("VmRSS")
     step = CASES[case]()[0] if in_pytorch else load(folder / "step.tflite")
@@ -96,7 +105,7 @@ def print_peak_memory(case: str, folder: Path, in_pytorch: bool) -> None:
 
 def peak_memory(case: str, folder: Path, runtime: str) -> float:
     command = [sys.executable, "-m", "benchmarks.training", case, "--memory", runtime, str(folder)]
-    return float(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1])
+    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split()[-1])
 
 
 def measure(case: str, folder: Path, rounds: int) -> list[str]:
@@ -129,6 +138,7 @@ def main() -> None:
         print_peak_memory(options.cases[0], Path(folder), in_pytorch=runtime == "pytorch")
         return
     with tempfile.TemporaryDirectory() as folder:
+        hlo_export.to_tflite(hlo_export.export_to_stablehlo(*tiny())).save(Path(folder, "tiny.tflite"))
         rows = [measure(case, Path(folder), options.rounds) for case in options.cases]
     header = [
         "Step",

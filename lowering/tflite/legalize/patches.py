@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from lowering.ir import INT32, Builder, Tensor
+from lowering.ir import INT32, Builder, Op, Tensor, define
+from lowering.tflite.legalize.legalizer import Legalizer, handles
+from lowering.tflite.legalize.views import View
 from shape_inference import Shape, Size, ceildiv, is_static, maximum, product
 
 Offsets = Sequence[Sequence[int]]  # for each spatial axis, where each tap of the first window lies
@@ -22,6 +24,8 @@ _MOST_SUMS = 600_000
 _FEWEST_PIXELS = 128
 
 _FEWEST_PRODUCTS = 96
+
+define("take_pixels", 2)
 
 
 def pay_off(channels: Size, outputs: Size) -> bool:
@@ -59,7 +63,15 @@ def _patches(b: Builder, x: Tensor, counts: Shape, steps: Sequence[int], offsets
     for size, count, step, each, edge in zip(x.shape[2:], counts, steps, offsets, low, strict=True):
         windows = _flat_places(b, windows, size, b.convert(b.iota([count]), INT32) * step)
         taps = _flat_places(b, taps, size, b.constant(np.array(each, INT32) + edge))
-    return b.take(_pixels(b, x), b.unsqueeze(windows, 1) + taps, 1)
+    places = b.unsqueeze(windows, 1) + taps
+    shape = (x.shape[0], *places.shape, x.shape[1])
+    return b.append("take_pixels", [_pixels(b, x), places], {}, [(x.element, shape)])[0]
+
+
+@handles("take_pixels")
+def take_pixels(c: Legalizer, op: Op, pixels: View, places: View) -> View:
+    """`take` would keep the stored order, which for a model's input has the channels apart."""
+    return View.plain(c.e.gather(c.dense(pixels), c.dense(places), axis=1))
 
 
 def _flat_places(b: Builder, rows: Tensor, width: Size, columns: Tensor) -> Tensor:

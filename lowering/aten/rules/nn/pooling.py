@@ -100,24 +100,32 @@ def max_pool(b: Builder, x: Tensor, *window: Any) -> Tensor:
 
 
 def best_places(
-    b: Builder, x: Tensor, places: Tensor | None, axis: int, taps: Tensor, valid: Tensor, step: Size
+    b: Builder, x: Tensor, places: Tensor | None, axis: int, taps: Tensor, valid: Tensor | None, step: Size
 ) -> tuple[Tensor, Tensor]:
     """Pool one axis, where `taps` and `valid` are [windows, taps] and `step` is the axis's flat stride.
 
     As in PyTorch's kernels, the first of equal values wins, but the last NaN does. Pooling the axes from
-    last to first keeps that order.
+    last to first keeps that order. `valid` may be None if the taps are neighbours: one in the padding then
+    only repeats another.
     """
     taps = b.clamp(taps, 0, x.shape[axis] - 1)
     seen = b.take(x, taps, axis)
-    valid, flat = (b.broadcast(y, seen.shape, [axis, axis + 1]) for y in (valid, taps * step))
+    flat = b.broadcast(taps * step, seen.shape, [axis, axis + 1])
     flat = flat if places is None else flat + b.take(places, taps, axis)
-    best = b.reduce(b.select(valid, seen, dtypes.lowest(x.dtype)), "maximum", [axis + 1], keepdim=True)
+
+    def if_valid(y: Tensor, otherwise: Any) -> Tensor:
+        if valid is None:
+            return y
+        return b.select(b.broadcast(valid, seen.shape, [axis, axis + 1]), y, otherwise)
+
+    seen = if_valid(seen, dtypes.lowest(x.dtype))
+    best = b.reduce(seen, "maximum", [axis + 1], keepdim=True)
     none = dtypes.highest(torch.int32)
-    first = b.reduce(b.select(valid & b.eq(seen, best), flat, none), "minimum", [axis + 1])
+    first = b.reduce(b.select(b.eq(seen, best), if_valid(flat, none), none), "minimum", [axis + 1])
     best = b.squeeze(best, axis + 1)
     if not x.dtype.is_floating_point:
         return best, first
-    last_nan = b.reduce(b.select(valid & is_nan(seen), flat, -1), "maximum", [axis + 1])
+    last_nan = b.reduce(b.select(is_nan(seen), flat, -1), "maximum", [axis + 1])
     return b.select(last_nan < 0, best, math.nan), b.select(last_nan < 0, first, last_nan)
 
 
@@ -129,7 +137,8 @@ def max_pool_with_indices(b: Builder, x: Tensor, *window: Any) -> list[Tensor]:
     for w in reversed(sliding):
         taps = b.unsqueeze(w.starts(b), 1) + b.iota([w.count, w.kernel], 1) * w.dilation
         step = product(x.shape[w.axis + 1 :])
-        best, places = best_places(b, best, places, w.axis, taps, (taps >= 0) & (taps < w.size), step)
+        valid = (taps >= 0) & (taps < w.size) if w.dilation > 1 else None
+        best, places = best_places(b, best, places, w.axis, taps, valid, step)
     assert places is not None
     return [_largest(b, x, sliding), b.convert(places, torch.int64)]
 
