@@ -112,7 +112,7 @@ def measure(case: str, folder: Path, rounds: int) -> list[str]:
     learner, batch, shapes = CASES[case]()
     start = time.process_time()
     program = hlo_export.export_to_stablehlo(learner, batch, dynamic_shapes=shapes)
-    hlo_export.to_tflite(program).save(folder / "step.tflite")
+    hlo_export.to_tflite(program, state="variables").save(folder / "step.tflite")
     conversion = time.process_time() - start
     torch.save(batch, folder / "batch.pt")
     edge = hlo_export.TFLiteModel.load(folder / "step.tflite")

@@ -64,11 +64,12 @@ def capture_model(
     """
     roots = [*named_from, *(request.root for request in requests.values())]
     root = roots[0] if len(roots) == 1 else together(roots)
-    advice.warn_of_training_mode(roots[0])
     with _session(root, requests.values()) as (patches, snapshot):
         watcher = Watcher(snapshot.add_globals)
         sessions = {name: Session(each.rules, patches, snapshot, watcher) for name, each in requests.items()}
         runs = {name: _first_run(request, sessions[name]) for name, request in requests.items()}
+        if not any(session.autograd.is_used for session in sessions.values()):
+            advice.warn_of_training_mode(roots[0])
         stored = StoredTensors(snapshot.tensors)
         too_complex: set[str] = set()
         while True:

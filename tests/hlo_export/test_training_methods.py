@@ -83,6 +83,13 @@ def test_verify_starts_from_the_export_after_the_model_has_trained_on():
     torch.testing.assert_close(condition(model), before, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("error:.*training mode")
+def test_training_mode_gives_no_warning_where_the_model_trains():
+    exported(Model().train(), ["learn"])
+    with pytest.warns(UserWarning, match="training mode"):
+        exported(Model().train(), ["predict"])
+
+
 def test_a_function_trains_the_model_in_its_closure():
     net = nn.Linear(4, 3)
     optimizer = torch.optim.Adam(net.parameters(), lr=0.1)
