@@ -94,6 +94,13 @@ def _new_tensor(tracer: Tracer, like: torch.Tensor, data: Any, dtype: Any = None
     return tensor_from(tracer, data, dtype or like.dtype, options.get("device", like.device))
 
 
+@_substitutes(torch.Tensor.new)
+def _new(tracer: Tracer, like: torch.Tensor, *args: Any, **options: Any) -> Any:
+    """A list holds values, whereas numbers and a `torch.Size` are a shape."""
+    is_data = len(args) == 1 and type(args[0]) in (list, tuple)
+    return _new_tensor(tracer, like, args[0], **options) if is_data else NotImplemented
+
+
 @_substitutes(shape_as_tensor)
 def _shape_as_tensor(tracer: Tracer, x: torch.Tensor) -> Any:
     sizes = tensor_from(tracer, tuple(x.shape), torch.int64)

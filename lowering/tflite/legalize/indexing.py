@@ -39,8 +39,12 @@ def take(c: Legalizer, op: Op, x: View, indices: View) -> View:
     if len(table_layout) + len(index_layout) - 1 > e.profile.preferred_rank(shape):
         table_layout = list(x.varying)
         index_layout = list(indices.varying)
+    # An index that is repeated no times must not be read, since the table may then be empty too.
+    repeated = [each for each in range(indices.rank) if each not in indices.varying]
+    optional = [each for each in repeated if may_be_empty(c, [indices.shape[each]])]
+    index_layout = [*index_layout, *(each for each in optional if each not in index_layout)]
     table = views.arrange(e, x, table_layout)
-    places = e.cast(views.arrange(e, indices, index_layout), INT32)
+    places = e.cast(views.arrange(e, indices, index_layout, whole=optional), INT32)
     place = table_layout.index(axis)
     if _is_embedding(table, place, places):
         count = product(places.shape)

@@ -28,6 +28,7 @@ FUNCTIONS = {
     "legacy": lambda x, n, m: (
         torch.FloatTensor(n, m).zero_() + x.new(m).fill_(2) + torch.ByteTensor(n, 1).fill_(1)
     ),
+    "legacy_values": lambda x, n, m: x.new([n, m]) + x.new(x.shape).zero_()[0, :2] + x.new([1, 2]),
     "byte_mask": lambda x, n, m: x[:, (x[0] > 0).byte()].sum(1),
     "lp_pool": lambda x, n, m: F.lp_pool2d(x[None], 2, (n, m // 2)),
     "pool_indices": lambda x, n, m: F.max_pool2d(x[None], (n // 2, m // 2), return_indices=True),

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import hlo_export
 from lowering.tflite.ir.kernels import KERNELS
-from tests.harness import Case, assert_matches, check, f32
+from tests.harness import Case, Function, assert_matches, check, f32
 from tests.harness.integer_cases import rounded
 
 pytestmark = pytest.mark.filterwarnings("ignore:LiteRT learns", "ignore:the file serves less")
@@ -230,3 +230,15 @@ def test_a_limit_on_sizes_beyond_int32_refuses_no_small_input():
         return x * 2
 
     check(Case(doubled, f32(Dim("h", min=1), Dim("w", min=1))), "tflite")
+
+
+@pytest.mark.filterwarnings("ignore:LiteRT learns the sizes")
+def test_a_repeated_index_into_an_empty_selection_is_not_read():
+    def first_for_each(x):
+        chosen = x[x[:, 0] > 0]
+        return chosen[torch.zeros(len(chosen), dtype=torch.int64)]
+
+    program = hlo_export.export_to_stablehlo(Function(first_for_each).eval(), (torch.ones(3, 2),))
+    model = hlo_export.to_tflite(program, fixed_size=False)
+    for x in (-torch.ones(3, 2), torch.tensor([[-1.0, 2], [3, 4], [5, 6]])):
+        torch.testing.assert_close(model(x), first_for_each(x))
