@@ -182,6 +182,7 @@ class _Emitter(Rewriter):
         trial = Trial(self.b.sizes)
         for op in ops:
             trial.add(op, inputs_of(op))
+            _keep_fixed_sizes(trial, op)
         constraints = [constraint for constraint in trial.constraints if not self.region.proves(constraint)]
         if not constraints:
             return {}
@@ -267,6 +268,15 @@ class _Branch(Rewriter):
                     self.values[x] = fit(self.b, self._outer[x], tuple(map(self.size, x.shape)))
             results = self.rewrite(op, [self.values[x] for x in op.operands])
             self.values.update(zip(op.results, results, strict=True))
+            _keep_fixed_sizes(self, op)
+
+
+def _keep_fixed_sizes(rewriter: Rewriter, op: Op) -> None:
+    """A merged op may give a fixed size only where it runs, and its readers need that size everywhere."""
+    for old in op.results:
+        new = rewriter.values[old]
+        shape = [own if isinstance(own, int) else now for own, now in zip(old.shape, new.shape, strict=True)]
+        rewriter.values[old] = fit(rewriter.b, new, shape)
 
 
 def _is_static(op: Op) -> bool:

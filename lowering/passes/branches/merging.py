@@ -24,6 +24,7 @@ from shape_inference import (
     eq,
     maximum,
     minimum,
+    names_in,
     negate,
     substitute,
     symbol,
@@ -281,6 +282,8 @@ class _Merger:
         promoted = [op for op in self._ops_behind([general]) if op in self.owners] + list(readers)
         if any(op.name == "choose" for op in ops) or not self.unconditional.issuperset(promoted):
             return False
+        if any(map(self._relies_on_a_count, promoted)):
+            return False
         if any(x.op in self.result.when and x.op not in self.owners for op in ops for x in inputs_of(op)):
             return False
         if general.op in self.result.when and general.op not in self.owners:
@@ -296,6 +299,11 @@ class _Merger:
         for op in promoted:
             self.result.when.pop(op, None)
         return True
+
+    def _relies_on_a_count(self, op: Op) -> bool:
+        """Whether `op` is told how many elements it will find. Off its own side, that number is wrong."""
+        given, made = (names_in(*(n for x in xs for n in x.shape)) for xs in (op.operands, op.results))
+        return op.name == "composite" and self.fork.region.sizes.depends_on_values(made - given)
 
     def _ops_behind(self, values: Sequence[Tensor]) -> list[Op]:
         """Return the lone ops that `values` depend on, and the shared ones that fold into those."""
