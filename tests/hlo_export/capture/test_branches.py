@@ -156,3 +156,38 @@ def test_a_split_after_a_test_on_values_serves_each_count_of_parts():
         return torch.cat([part.softmax(0) for part in x.split(3)])
 
     check_every_size(Case(function, f32(Dim("n", min=1, max=7))), "tflite")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_mask_that_repeats_a_tested_flag_has_a_known_count(sign):
+    def function(x):
+        done, finished = (x.sum() > 0)[None], []
+        if done.any():
+            finished += list(x[done.repeat_interleave(2)])
+            x = x[~done.repeat_interleave(2)]
+        if not done.all():
+            finished += list(-x[torch.ones(2, dtype=torch.bool)])
+        return torch.stack(finished) + len(x)  # which would fail on a path that took neither side
+
+    check(Case(function, f32(2, N, make=lambda shape: sign * torch.rand(shape))))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_sequences_to_the_longest_needs_no_branch(side):
+    def function(x, y):
+        return nn.utils.rnn.pad_sequence([x, y, x[x[:, 0] > 0]], side == "left", -1.5, side)
+
+    case = Case(function, f32(N, 2), f32(M, 2))
+    assert all(op.name != "if" for op in case.export().polymorphic.main.ops)
+    for target in TARGETS:
+        check(case, target)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_search_of_a_mask_stays_on_the_side_that_counts_it(sign):
+    def function(x):
+        found = x > 0
+        return x[found] if x.sum() < 0 else x[:0]
+
+    values = torch.tensor([1.0, 9 * sign, -1, 1, -1, 1, -1])
+    check(Case(function, f32(Dim("n", min=2, max=7), make=lambda shape: values[: shape[0]])), "tflite")

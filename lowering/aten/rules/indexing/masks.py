@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from lowering.aten.context import Context
 from lowering.aten.registry import aten, rule
 from lowering.aten.rules.common import element
-from lowering.ir import Builder, Tensor
+from lowering.ir import Builder, Tensor, Unsupported, splat_value
 from lowering.library.positions import flattened
 from lowering.library.scans import cumsum
 from lowering.library.selection import true_positions
@@ -25,8 +26,27 @@ def count_true(b: Builder, mask: Tensor) -> Tensor:
     return b.reduce(b.convert(mask, torch.int32), "add", range(mask.rank))
 
 
+def _tested_value(b: Builder, mask: Tensor) -> int | None:
+    """1 or 0, if the mask repeats a constant or a flag that was tested, as in `if done.any(): x[done]`."""
+    if (constant := splat_value(mask)) is not None:
+        return int(constant)
+    if (op := mask.made_by("not")) is not None:
+        value = _tested_value(b, op.operands[0])
+        return None if value is None else 1 - value
+    if (op := mask.made_by("reshape", "broadcast_in_dim")) is not None:
+        return _tested_value(b, op.operands[0])
+    if not isinstance(b, Context) or b.in_region or mask.numel != 1:
+        return None
+    try:
+        return None if b.known_size(b.reshape(mask, [])) is None else int(b.branch(mask))
+    except Unsupported:  # an ExportedProgram has no paths
+        return None
+
+
 def flat_positions(b: Builder, mask: Tensor) -> Tensor:
     """Where the true elements are in the flattened mask."""
+    if (value := _tested_value(b, mask)) is not None:
+        return b.iota([mask.numel * value])
     return true_positions(b, flattened(b, mask), size_from(b, count_true(b, mask), mask.numel))
 
 

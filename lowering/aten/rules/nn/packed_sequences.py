@@ -1,5 +1,7 @@
 """Packed sequences: the steps of a batch that are no padding, in the order of time."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,11 +10,11 @@ from lowering.aten.registry import aten, rule
 from lowering.aten.rules.common import element
 from lowering.aten.rules.indexing.items import item
 from lowering.aten.rules.indexing.masks import count_true
-from lowering.ir import Builder, Tensor
+from lowering.ir import Builder, Tensor, Unsupported
 from lowering.library.positions import flattened
 from lowering.library.scans import cumsum
 from lowering.library.selection import true_positions
-from shape_inference import DimRange, Size, le
+from shape_inference import DimRange, Size, le, maximum
 
 
 def packed(b: Builder, x: Tensor, present: Tensor, count: Size) -> Tensor:
@@ -60,3 +62,25 @@ def pad(
         b.require(le(x.shape[0], total_length), "total_length is less than the longest sequence")
         x = b.pad_axis(x, 0, 0, total_length - x.shape[0], value)
     return b.move_axis(x, 0, int(batch_first)), b.reduce(b.convert(present, torch.int64), "add", [0])
+
+
+@rule(aten.pad_sequence)
+def pad_sequence(
+    b: Builder,
+    sequences: Sequence[Tensor],
+    batch_first: bool,
+    padding_value: Any,
+    padding_side: str = "right",
+) -> Tensor:
+    """PyTorch's own code finds the longest by tests, each of which would be a branch."""
+    if padding_side not in ("left", "right"):
+        raise Unsupported(f"padding_side must be 'left' or 'right', but is {padding_side!r}")
+    first = sequences[0]
+    longest = b.sizes.simplify(functools.reduce(maximum, (x.shape[0] for x in sequences)))
+    rows = []
+    for x in sequences:
+        x = b.convert(x, first.dtype)
+        x = b.broadcast(x, [x.shape[0], *first.shape[1:]])
+        low, high = (longest - x.shape[0], 0) if padding_side == "left" else (0, longest - x.shape[0])
+        rows.append(b.pad_axis(x, 0, low, high, b.tensor(padding_value, first.dtype)))
+    return b.stack(rows, 0 if batch_first else 1)
