@@ -44,6 +44,8 @@ def _shrunk(settings, caps, special_tokens):
     for key, value in settings.items():
         if isinstance(value, dict):
             result[key] = _shrunk(value, caps, special_tokens)
+        elif key == "use_cache":
+            result[key] = False
         elif key == "depths" and value:
             result[key] = [min(depth, 2) for depth in value]
         elif type(value) is int and re.search(r"token_(id|index)$", str(key)) and value >= 200:

@@ -69,6 +69,12 @@ def _difference(got, wanted):
     return ""
 
 
+@torch.no_grad()
+def _is_random(miniature):
+    inputs = miniature.inputs({})
+    return bool(_difference(*(miniature.model(**copy.deepcopy(inputs)) for _ in range(2))))
+
+
 def verdicts(kind):
     """Yield pairs of a verdict and its reason. Each holds unless the process lives to yield the next."""
     yield _NOT_BUILT, "eager takes too long"
@@ -81,6 +87,9 @@ def verdicts(kind):
     ranges, shapes = _declared(miniature)
     if not ranges:
         yield _NOT_BUILT, "no size can vary"
+        return
+    if _is_random(miniature):
+        yield _NOT_BUILT, "its result is random"
         return
     eager, example = copy.deepcopy(miniature.model), miniature.inputs({})
     yield "crashes", f"it aborts, or takes over {_MOST_SECONDS} s"
