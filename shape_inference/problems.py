@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
+
 from shape_inference import smt
 from shape_inference.conditions import (
     Comparison,
@@ -19,10 +21,13 @@ from shape_inference.conditions import (
     holds,
     le,
     lt,
+    map_sizes,
+    ne,
     negate,
+    sizes_in,
 )
 from shape_inference.dims import DimRange
-from shape_inference.expressions import FloorDiv, Size, canonical, ceildiv, evaluate, names_in, symbol
+from shape_inference.expressions import FloorDiv, Size, canonical, ceildiv, evaluate, mod, names_in, substitute, symbol
 from shape_inference.grids import Grid, Observed, Point, every_point
 from shape_inference.intervals import Interval, interval, is_evident
 from shape_inference.proofs import prove
@@ -158,7 +163,35 @@ def _at_a_glance(problem: Problem) -> Answer | None:
         return Answer(point)
     if _is_plainly_impossible(problem):
         return IMPOSSIBLE
-    return _by_trying(problem, _FEW_POINTS)
+    if (answer := _by_trying(problem, _FEW_POINTS)) is not None:
+        return answer
+    if (quotients := _in_quotients(problem)) is not None and _at_a_glance(quotients) == IMPOSSIBLE:
+        return IMPOSSIBLE
+    return None
+
+
+def _in_quotients(problem: Problem) -> Problem | None:
+    """The problem with `k * n` for a Dim that must be a multiple of `k`, so that its divisions cancel."""
+    for dim in problem.dims if len(problem.dims) > 1 else ():
+        own = (each for each in problem.conditions if condition_names(each) == {dim.name})
+        if (step := max((_common_divisor(dim, each) for each in own), default=1)) > 1:
+            low, high = problem.ranges[dim.name]
+            quotient = DimRange(dim.name, ceildiv(low, step), high // step)
+            multiple = functools.partial(substitute, values={dim.name: step * symbol(dim.name)})
+            dims = tuple(quotient if each is dim else each for each in problem.dims)
+            return Problem(dims, tuple(map_sizes(each, multiple) for each in problem.conditions))
+    return None
+
+
+@functools.lru_cache(1 << 12)
+def _common_divisor(dim: DimRange, condition: Condition) -> int:
+    """One of the divisors in `condition` that divides each value at which it holds, or else 1."""
+    divisions = (atom for size in sizes_in(condition) for atom in sympy.S(size).atoms(FloorDiv))
+    alone = (DimRange(dim.name, dim.min, dim.max),)
+    for step in sorted({int(atom.args[1]) for atom in divisions if atom.args[1].is_Integer}, reverse=True):
+        if Problem(alone, (condition, ne(mod(symbol(dim.name), step), 0))).is_impossible():
+            return step
+    return 1
 
 
 @functools.lru_cache(1 << 14)

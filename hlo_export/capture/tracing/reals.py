@@ -26,7 +26,7 @@ from lowering.aten.rules.indexing.items import assume, item
 from lowering.ir import FLOAT32, RuntimeScalar, Tensor, Unsupported, dtypes
 from lowering.library.scaling import scaled_size
 from lowering.library.softfloat import storage
-from shape_inference import Size, all_of, canonical, floordiv, le, maximum, minimum, names_in, negate
+from shape_inference import Size, all_of, eq, floordiv, le, maximum, minimum, names_in, negate
 
 if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
@@ -105,7 +105,7 @@ def _computed_size(b: Path, symbols: Symbols, expression: Any) -> Any:
 
 
 def _with_exact_quotients(b: Path, symbols: Symbols, expression: Any) -> Any:
-    """Replace each division that never has a remainder, such as `x.numel() / len(x)`, by its size."""
+    """Replace each division without a remainder on this path, such as `x.numel() / len(x)`, by its size."""
     arguments = [_with_exact_quotients(b, symbols, each) for each in expression.args]
     if arguments != list(expression.args):
         expression = expression.func(*arguments)
@@ -117,7 +117,7 @@ def _with_exact_quotients(b: Path, symbols: Symbols, expression: Any) -> Any:
     top, bottom = (int(part) if part.is_number else symbols.size(part) for part in parts)
     quotient = floordiv(top, bottom)
     is_held = all(b.sizes.stays_below(size, 2**53) for size in (top, -top, bottom, -bottom))
-    if canonical(quotient * bottom) != top or not is_held:
+    if not is_held or not b.domain.proves(eq(quotient * bottom, top)):
         return expression
     name = sympy.Symbol(f"quotient {quotient}", integer=True)
     symbols.known[name] = quotient
