@@ -27,7 +27,17 @@ from shape_inference.conditions import (
     sizes_in,
 )
 from shape_inference.dims import DimRange
-from shape_inference.expressions import FloorDiv, Size, canonical, ceildiv, evaluate, mod, names_in, substitute, symbol
+from shape_inference.expressions import (
+    FloorDiv,
+    Size,
+    canonical,
+    ceildiv,
+    evaluate,
+    mod,
+    names_in,
+    substitute,
+    symbol,
+)
 from shape_inference.grids import Grid, Observed, Point, every_point
 from shape_inference.intervals import Interval, interval, is_evident
 from shape_inference.proofs import prove
@@ -175,8 +185,8 @@ def _in_quotients(problem: Problem) -> Problem | None:
     for dim in problem.dims if len(problem.dims) > 1 else ():
         own = (each for each in problem.conditions if condition_names(each) == {dim.name})
         if (step := max((_common_divisor(dim, each) for each in own), default=1)) > 1:
-            low, high = problem.ranges[dim.name]
-            quotient = DimRange(dim.name, ceildiv(low, step), high // step)
+            low, high = dim.min and ceildiv(dim.min, step), dim.max and dim.max // step
+            quotient = DimRange(dim.name, low, high)
             multiple = functools.partial(substitute, values={dim.name: step * symbol(dim.name)})
             dims = tuple(quotient if each is dim else each for each in problem.dims)
             return Problem(dims, tuple(map_sizes(each, multiple) for each in problem.conditions))

@@ -123,11 +123,14 @@ def test_unknown_is_never_taken_for_no(solver_gives_up):
     assert region.given(any_of(RARE, eq(A + B, 2))).bounds(A)[1] >= 3001
 
 
-@pytest.mark.parametrize("rest", [lambda n: mod(n, 7), lambda n: mod(7 - mod(n, 7), 7)], ids=["over", "short"])
-def test_divisions_of_a_product_of_multiples_cancel(rest):
-    region = Region(wide(5000), [eq(rest(A), 0), eq(rest(B), 0)])
+@pytest.mark.parametrize(
+    "rest", [lambda n: mod(n, 7), lambda n: mod(7 - mod(n, 7), 7)], ids=["over", "short"]
+)
+@pytest.mark.parametrize("most", [5000, None])
+def test_divisions_of_a_product_of_multiples_cancel(rest, most):
+    region = wide(most).given(eq(rest(A), 0), eq(rest(B), 0))
     windows = floordiv(A + 6, 7) * floordiv(B + 6, 7)
     assert region.proves(eq(windows * C, floordiv(A * B * C, 49)))
     assert region.proves(eq(floordiv(windows * C, floordiv(A * B, 49)), C))
     assert not region.proves(eq(mod(A * B, 98), 0))
-    assert not Region(wide(5000), [eq(rest(A), 0)]).proves(eq(49 * windows, A * B))
+    assert not wide(most).given(eq(rest(A), 0)).proves(eq(49 * windows, A * B))

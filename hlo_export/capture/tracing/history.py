@@ -158,6 +158,11 @@ class History:
         point = {**self._b.usual_point(), **(self._b.domain.point() or {})}
         return self._replayed(steps, point)[step]
 
+    def at(self, steps: Sequence[Step], point: dict[str, int]) -> list[torch.Tensor]:
+        """Return tensors without data that lie in memory as these do at `point`."""
+        fakes = self._replayed(_ancestry(steps), point)
+        return [fakes[step] for step in steps]
+
     def _decide(
         self, asked: Sequence[Step], ask: Callable[..., bool], shape: Shape = (), wants_point: bool = False
     ) -> bool:

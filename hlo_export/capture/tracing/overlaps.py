@@ -1,7 +1,7 @@
 """Refusing an op in place that reads elements which it has overwritten, as `x[:, 1:] = x[:, :-1]` does.
 
 PyTorch raises an error for that only in contiguous tensors. In others the result depends on the order of its
-kernel's steps. The CPU's go up through memory, so to read from further up, as `x[:, :-1] = x[:, 1:]` does, works.
+kernel's steps. The CPU's go up through memory, so `x[:, :-1] = x[:, 1:]`, which reads further up, works.
 """
 
 from __future__ import annotations

@@ -23,6 +23,7 @@ from hlo_export.capture.tracing.instrumentation import is_instrumented
 from hlo_export.capture.tracing.internals import is_transforming
 from hlo_export.capture.tracing.modes import Functions, Ops, TraceRecorder
 from hlo_export.capture.tracing.numbers import Bool, Flag, Float, Int, Number
+from hlo_export.capture.tracing.overlaps import require_no_overlap
 from hlo_export.capture.tracing.path import Path, copy_fields
 from hlo_export.capture.tracing.randomness import Generators
 from hlo_export.capture.tracing.recording import Recording
@@ -307,6 +308,7 @@ class Tracer:
         if not schemas.changes_only_shape(op):
             for target in targets:
                 self._before_write(target)
+                require_no_overlap(self, op, target, tensors)
         arguments = map_leaves(self.lowered, given)
         values, draws = read_all(arguments), self.b.draws
         faults = frozenset().union(*(x.content.faults for x in tensors))

@@ -191,3 +191,21 @@ def test_a_search_of_a_mask_stays_on_the_side_that_counts_it(sign):
 
     values = torch.tensor([1.0, 9 * sign, -1, 1, -1, 1, -1])
     check(Case(function, f32(Dim("n", min=2, max=7), make=lambda shape: values[: shape[0]])), "tflite")
+
+
+@pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning")
+def test_windows_that_are_padded_only_if_need_be_take_no_branch():
+    def centred_windows(x):
+        _, rows, columns = x.shape
+        if rows % 7 or columns % 7:
+            x = torch.nn.functional.pad(x, (0, -columns % 7, 0, -rows % 7))
+        _, height, width = x.shape
+        windows = x.view(-1, height // 7, 7, width // 7, 7).transpose(2, 3).reshape(-1, 49)
+        windows = windows - windows.mean(1, keepdim=True)
+        batch = int(len(windows) / (height * width / 7 / 7))
+        y = windows.view(batch, height // 7, width // 7, 7, 7).transpose(2, 3).reshape(batch, height, width)
+        return y[:, :rows, :columns]
+
+    case = Case(centred_windows, f32(*(Dim(name, min=1, max=512) for name in "nhw")))
+    check(case, "tflite", [{"n": 2, "h": 14, "w": 7}, {"n": 1, "h": 14, "w": 512}, {"n": 3, "h": 1, "w": 7}])
+    assert not {"if", "bind_size"} & {op.name for op in case.export().polymorphic.main.walk()}
