@@ -28,6 +28,7 @@ from lowering.library.extras import optional
 from lowering.mlir.bytecode import to_bytecode
 from lowering.passes.custom_calls import refuse_custom_calls
 from lowering.passes.padding.partial import pad_dims, padded_axes
+from shape_inference import names_in
 
 SERVING = "serving_default"
 _CONVENTION = 9  # XlaCallModule's version, which TensorFlow has read since 2.15
@@ -133,7 +134,8 @@ def _compilable(module: Module) -> tuple[Module, Mapping[int, Sequence[int]], li
     """With the true sizes of the outputs that are padded, and the flag of each check, as further results."""
     module = run_passes("saved-model", FOR_ANY_DEVICE, module)
     counted = [dim for dim in module.sizes.dims.values() if dim.value_dependent]
-    if unbounded := [dim.name for dim in counted if dim.max is None]:
+    in_shapes = names_in(*(size for op in module.main.walk() for x in op.results for size in x.shape))
+    if unbounded := [dim.name for dim in counted if dim.max is None and dim.name in in_shapes]:
         raise ExportError(
             f"XLA needs a bound for {unbounded[0]}, a size that depends on values\n  fix: give each Dim a max"
         )

@@ -56,6 +56,7 @@ def test_methods_follow_the_model_in_any_order(kind):
     assert_follows(to_tflite(exported(kind())), kind())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", MODELS)
 def test_programs_that_were_exported_apart_do_too(kind):
     assert_follows(to_tflite(apart(kind())), kind())
