@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from hlo_export.artifacts.methods import shares_state, with_distinct_state
 from hlo_export.artifacts.tflite.description import PortGrids
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.artifacts.tflite.report import Quantization
@@ -34,6 +33,9 @@ def convert(
     programs: Mapping[str, "Program"], options: ConversionOptions, target: Target = targets.CPU
 ) -> TFLiteModel:
     """Return one file, with a signature for each program."""
+    # It imports JAX, which running a file does not need.
+    from hlo_export.artifacts.methods import shares_state, with_distinct_state
+
     if not programs or not all(isinstance(name, str) and name.isprintable() and name for name in programs):
         raise ExportError(f"signatures need printable names, but got {list(programs)}")
     options = replace(options, **target.implied_options)

@@ -60,14 +60,6 @@ def test_a_damaged_list_of_methods_is_refused(methods, tmp_path):
         hlo_export.load(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["methods-v2", "methods-v3.tflite", "variables-v3.tflite"])
-def test_released_files_of_methods_open(name):
-    """`add(x)` adds to `total`, which starts at 10, and `read()` gives it."""
-    loaded = TFLiteModel.load(FIXTURES / name) if "tflite" in name else hlo_export.load(FIXTURES / name)
-    loaded["add"](torch.tensor([2.0]))
-    assert loaded["read"]().item() == loaded.state["total"].item() == 12
-
-
 def test_an_earlier_file_keeps_a_state_for_each_signature():
     """Both signatures add to a `total` that starts at 10, and give it."""
     loaded, x = TFLiteModel.load(FIXTURES / "separate-states-v1.tflite"), torch.tensor([2.0])

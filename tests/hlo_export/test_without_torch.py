@@ -37,6 +37,12 @@ assert hlo_export.TFLiteModel.load(f"{folder}/buckets-v2.tflite").run(np.arange(
 assert hlo_export.TFLiteModel.load(f"{folder}/scales-v2.tflite").run(x[0, :3] * 0)[0].round().sum() == 3
 for name in ("generation-v1", "generation-v1.tflite"):
     assert hlo_export.generate(f"{folder}/{name}", [4, 3, 6], max_new_tokens=6)[0, -1] == 12
+methods = hlo_export.load(f"{folder}/methods-v2")
+files = [hlo_export.TFLiteModel.load(f"{folder}/{name}-v3.tflite") for name in ("methods", "variables")]
+for each in (methods, hlo_export.to_tflite(methods), *files):
+    each["add"].load_state({"total": each["add"].current_state()["total"] + 1})
+    each["add"].run(x[0, 2:3])
+    assert each["read"].run()[0].tolist() == [13]
 composites = hlo_export.load(f"{folder}/composites-v1.mlirbc")
 for name, each in dict(xla=composites, tflite=hlo_export.to_tflite(composites)).items():
     np.savez(name, *each.run(np.load("x.npy")))
@@ -48,6 +54,7 @@ for name, each in dict(xla=composites, tflite=hlo_export.to_tflite(composites)).
         "model-v1.tflite",
         *("torch-xla-v1", "generation-v1", "generation-v1.tflite"),
         *("counts-v2.tflite", "buckets-v2.tflite", "scales-v2.tflite"),
+        *("methods-v2", "methods-v3.tflite", "variables-v3.tflite", "separate-states-v1.tflite"),
     }
     assert {file.name for file in FIXTURES.glob("*-v*")} == stored
     np.save(tmp_path / "x.npy", x := torch.randn(2, 2, 4, 4))
