@@ -30,6 +30,10 @@ _UPDATES: dict[type, Any] = {optim.RAdam: updates.radam, optim.Adafactor: update
 @contextlib.contextmanager
 def prepared(optimizer: optim.Optimizer, name: str, holders: Iterable[Any]) -> Iterator[None]:
     """The model reaches the optimiser through these `holders`, the last of which has it by that `name`."""
+    if isinstance(optimizer, optim.LBFGS):
+        with optimizer.register_step_pre_hook(_refuse_lbfgs):
+            yield
+        return
     if not _is_stock(optimizer):
         yield
         return
@@ -75,6 +79,12 @@ def _with_own_update(optimizer: optim.Optimizer) -> Iterator[None]:
         yield
     finally:
         setattr(module, name, stock)
+
+
+def _refuse_lbfgs(*arguments: Any) -> None:
+    if running.tracer is not None:
+        reason = "LBFGS loops on the loss's values, and keeps a history that grows"
+        raise running.tracer.b.refusal(reason, "use another optimiser")
 
 
 def _names_in_code_of(holder: Any) -> Iterator[set[str]]:

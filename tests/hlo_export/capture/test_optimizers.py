@@ -189,6 +189,14 @@ def test_a_model_that_looks_into_the_state_finds_none_before_the_first_step():
     check_training(WarmsUp(usual_step, OPTIMIZERS["momentum"]))
 
 
+def test_lbfgs_is_refused_by_name():
+    model = Learner(with_a_closure, of(optim.LBFGS, max_iter=2))
+    with pytest.raises(CaptureError, match=r"(?s)LBFGS loops.*optimizer\.step\(closure\)"):
+        export_to_stablehlo(model, rows(4))
+    assert not model.optimizer.state
+    assert not model.optimizer._optimizer_step_pre_hooks
+
+
 def test_a_frozen_layer_is_no_state():
     model = Learner(usual_step, OPTIMIZERS["momentum"])
     model.net[0].requires_grad_(False)
