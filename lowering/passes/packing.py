@@ -71,6 +71,12 @@ class Packer(Rewriter):
         whole = [self.size(size) if axis in axes else 1 for axis, size in enumerate(shape)]
         return self.b.eq(*(self.b.broadcast(self.owners_along(shape[axis]), whole, [axis]) for axis in axes))
 
+    def require_finite(self, x: Tensor) -> None:
+        """A masked weight of 0 keeps only finite numbers from the other parts."""
+        if x.is_float:
+            message = "a part of a split holds NaN or infinity, which would reach the other parts"
+            self.b.check(self.b.elementwise("is_finite", x), message)
+
     def as_rows(self, old: Tensor, new: Tensor) -> Tensor:
         return new if old in self.has_rows else self.b.broadcast(new, [self.count, *new.shape])
 
@@ -222,6 +228,8 @@ def _product(p: Packer, op: Op, *operands: Tensor) -> Sequence[Tensor] | None:
         sides = [i for i, old in enumerate(op.operands) if len(p.axes(old.shape)) == 2]
         if not sides or len(summed[0]) != 1:
             return None
+        if len(sides) == 1:
+            p.require_finite(operands[1 - sides[0]])
         for i in sides:
             masked[i] = p.b.select(p.diagonal(op.operands[i].shape), operands[i], 0)
     return p.copy(op, *masked)
@@ -242,6 +250,8 @@ def _attention(p: Packer, op: Op, query: Tensor, key: Tensor, value: Tensor, *bi
     b, shapes = p.b, [x.shape for x in op.operands]
     if any(p.axes(shape) != [query.rank - 2] for shape in shapes[:3]):
         return None
+    p.require_finite(key)
+    p.require_finite(value)
     own = bias[0] if bias else b.constant(0, query.element)
     mask = b.select(p.diagonal((*shapes[0][:-1], shapes[1][-2])), own, -math.inf)
     return norms.attention(b, query, key, value, mask, op.attributes["scale"])

@@ -261,9 +261,7 @@ class Array(Provisional):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return self.passed_to(function, kwargs, args)
 
-    def passed_to(self, function: Any, kwargs: Mapping[str, Any], args: Sequence[Any] = ()) -> Any:
-        if not args:
-            self.read()
+    def passed_to(self, function: Any, kwargs: Mapping[str, Any], args: Sequence[Any]) -> Any:
         if isinstance(function, np.ufunc) or any(function is each for each in FUNCTIONS):
             return self._computed(FUNCTIONS.get(function, function), *args, **kwargs)
         if function is len and args[0] is self:

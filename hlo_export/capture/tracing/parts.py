@@ -60,9 +60,7 @@ class Packed(Provisional):
             self.read()
         return self._value
 
-    def passed_to(self, function: Any, kwargs: Mapping[str, Any], args: Sequence[Any] = ()) -> Any:
-        if not args:
-            self.read()
+    def passed_to(self, function: Any, kwargs: Mapping[str, Any], args: Sequence[Any]) -> Any:
         name = getattr(function, "__name__", "")
         if function is zip and all(type(each) is PartTuple for each in args):
             return PartTuple(packed for each in args for packed in tuple.__iter__(each)).zipped()

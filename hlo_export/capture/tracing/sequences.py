@@ -22,7 +22,7 @@ from hlo_export.capture.tracing.rows import item_of, length_of, read_rows, rows_
 from hlo_export.capture.tracing.signals import Retrace
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.watcher import paused
-from shape_inference import Size, all_of, ceildiv, eq, maximum, minimum
+from shape_inference import Size, all_of, ceildiv, eq, le, maximum, minimum
 
 if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
@@ -92,12 +92,12 @@ class Rounds:
 class Range:
     """To the model it is a `range`."""
 
-    def __init__(self, tracer: Tracer, start: Any, stop: Any, step: int) -> None:
+    def __init__(self, tracer: Tracer, start: Any, stop: Any, step: Any) -> None:
         self.start, self.stop, self.step = start, stop, step
-        first, end = tracer.lowered(start), tracer.lowered(stop)
-        count = ceildiv(end - first, step) if step > 0 else ceildiv(first - end, -step)
+        first, end, stride = map(tracer.lowered, (start, stop, step))
+        count = ceildiv(end - first, stride) if step > 0 else ceildiv(first - end, -stride)
         self.items = Items(
-            tracer, tracer.b.sizes.simplify(maximum(count, 0)), lambda i: tracer.number(first + step * i)
+            tracer, tracer.b.sizes.simplify(maximum(count, 0)), lambda i: tracer.number(first + stride * i)
         )
 
     @property  # type: ignore[misc]
@@ -109,7 +109,7 @@ class Range:
         return self.items.tracer.number(self.items.count)
 
     def plain(self) -> range:
-        return range(plain(self.start), plain(self.stop), self.step)
+        return range(plain(self.start), plain(self.stop), plain(self.step))
 
     def as_tensor(self) -> torch.Tensor:
         return torch.arange(self.start, self.start + self.length * self.step, self.step)
@@ -221,6 +221,8 @@ def range_of(tracer: Tracer, *bounds: Any) -> Any:
         return NotImplemented
     start, stop, step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
     start, stop = (x if type(x) is Int else operator.index(x) for x in (start, stop))
+    if type(step) is Int and tracer.b.domain.proves(le(1, step.size)):  # only the count need be a number
+        return Range(tracer, start, stop, step)
     if (step := operator.index(plain(step))) == 0:
         return NotImplemented
     numbers = Range(tracer, start, stop, step)

@@ -59,7 +59,7 @@ class Unknown:
         """Whether a function without hooks may look at it, somewhere within these arguments."""
         return True
 
-    def passed_to(self, function: Any, keywords: Mapping[str, Any], args: Sequence[Any] = ()) -> Any:
+    def passed_to(self, function: Any, keywords: Mapping[str, Any], args: Sequence[Any]) -> Any:
         """Return what `function` gives, if it is known to do nothing but compute that."""
         name = getattr(function, "__name__", "_")
         is_pure = any(function is each for each in _PURE_BUILTINS) or function is getattr(math, name, None)
