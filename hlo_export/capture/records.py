@@ -59,6 +59,8 @@ class Places:
             is_table = length > 0 and route[length - 1] in MODULE_TABLES
             if snapshot.has(holder):
                 self.add(holder, route[length])
+            if is_table and isinstance(owner := snapshot.at(route[: length - 1]), torch.jit.ScriptModule):
+                self.add(owner, route[length])  # whose tables last only as long as the snapshot
             if is_table or isinstance(holder, torch.nn.Module | Globals):
                 break
         for holder in snapshot.holders_within(route):

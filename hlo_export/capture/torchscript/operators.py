@@ -1,4 +1,4 @@
-"""How Python spells the operators of TorchScript that are no tensor ops.
+"""How Python spells the operators of TorchScript that work on sizes, numbers and containers.
 
 In a template, `{0}` is the first input, `{all}` lists them all, and `{op}` is the operator.
 Python's own spelling lets the tracer see sizes and containers as it does in any model. What is not here
@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from hlo_export.capture.tracing.deferred import read_if_unknown
 from hlo_export.capture.tracing.python_functions import conversion_for
 from hlo_export.capture.tracing.signals import running
 from hlo_export.capture.tracing.unknown import NotKnown
@@ -66,6 +67,8 @@ _ON_TENSORS: dict[Any, str] = {
     ("is_contiguous", 1): "{0}.is_contiguous()",
     ("is_contiguous", 2): "{0}.is_contiguous(memory_format=FORMATS[{1}])",
     "contiguous": "{0}.contiguous(memory_format=FORMATS[{1}])",
+    ("unbind", 2): "list({0}.unbind({1}))",  # whose count may be a size
+    **{(name, 3): f"list({{0}}.{name}({{1}}, {{2}}))" for name in ("split", "split_with_sizes", "chunk")},
     "data": "{0}.data",
     "item": "{0}.item()",
     "ScalarImplicit": "{0}.item()",
@@ -86,6 +89,7 @@ _ON_CONTAINERS: dict[Any, str] = {
 }
 _ON_LISTS: dict[Any, str] = {
     **_ON_CONTAINERS,
+    **{(name, 2): f"torch.{name}({{0}}, {{1}})" for name in ("stack", "cat", "concat")},
     "select": "{0}[{1}]",
     "slice": "{0}[{1}:{2}:{3}]",
     "add": "{0} + {1}",
@@ -208,6 +212,7 @@ def _error(message: str, kind: str | None = None) -> Exception:
 
 def has_type(value: Any, kind: Any) -> bool:
     """Whether `value` is of a type of TorchScript's."""
+    read_if_unknown(value)
     parts = kind.containedTypes()
     match kind.kind():
         case "OptionalType" | "UnionType":

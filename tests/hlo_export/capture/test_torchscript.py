@@ -206,6 +206,44 @@ def test_a_size_that_an_op_takes_as_a_plain_number_stays_dynamic(trace):
     check(Case(lambda x: function(x), f32(2, Dim("length", min=2, max=600))))
 
 
+def recurs(x):
+    h, steps = torch.zeros(3), torch.jit.annotate(list[Tensor], [])
+    for t in range(x.size(0)):
+        h = (h + x[t]).tanh()
+        steps.append(h)
+    return torch.stack(steps)
+
+
+def recurs_over_a_list(x):
+    h, steps, rows = torch.zeros(3), torch.jit.annotate(list[Tensor], []), x.unbind(0)
+    for t in range(len(rows)):
+        h = (h + rows[t]).tanh()
+        steps += [h]
+    return torch.stack(steps)
+
+
+def recurs_in_strides(x):
+    h = torch.zeros(3)
+    for t in range(1, x.size(0), 2):
+        h = (h + x[t]).tanh()
+    return h
+
+
+def recurs_over_chunks(x):
+    h, steps = torch.zeros(1, 3), torch.jit.annotate(list[Tensor], [])
+    for chunk in x.split(4):
+        h = (h + chunk.sum(0)).tanh()
+        steps.append(h)
+    return torch.cat(steps)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("function", [recurs, recurs_over_chunks, recurs_over_a_list, recurs_in_strides])
+def test_a_loop_over_a_wide_range(function):
+    scripted = torch.jit.script(function)
+    check(Case(lambda x: scripted(x), f32(Dim("steps", min=1, max=1000), 3)))
+
+
 def random_formula(rng, depth):
     if not depth:
         return rng.choice(["n", "n", "3", "-2", "0.75", "(n - 3)"])
@@ -420,6 +458,7 @@ class Stream(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("total", torch.zeros(3))
+        self.register_buffer("last", torch.zeros(3))
         self.memory, self.calls, self.seen = torch.zeros(0), 0, [0]
 
     def forward(self, x):
@@ -427,8 +466,9 @@ class Stream(nn.Module):
             self.memory = torch.ones(3)
         self.memory = self.memory / 2 + x.mean(0)
         self.total += x.sum(0)
+        self.last = self.last + x[-1]
         self.calls += 1
-        y = x * self.memory + self.total * self.calls + self.seen[0]
+        y = x * self.memory + self.total * self.calls + self.seen[0] + self.last
         self.seen[0] = x.size(0)
         return y
 
