@@ -37,6 +37,8 @@ class AutogradUse:
     is_used: bool = False  # so that the weights, and the inputs that ask for it, have gradients
     is_on: bool = False  # when the model is called. Otherwise it turns autograd on where it needs it
     writes_views: bool = False  # see `tracing/recording.py`
+    differentiates_twice: bool = False  # see `tracing/own_gradients.py` for both
+    read_sizes: set[str] = dataclasses.field(default_factory=set)
 
     def choose(self, call: Callable[[], Trial]) -> None:
         """A model that runs autograd is called with it on, as by default, unless only that makes it fail."""

@@ -19,6 +19,8 @@ class Context(Builder):
         self.seed: Tensor | None = None  # a parameter, made when the first random op asks
         self.draws = 0
         self.writes: list[tuple[Any, dict[str, Any]]] = []  # each `Ref` that was written, as it was before
+        self.signs_matter = True  # of singular vectors and eigenvectors, which are LAPACK's own choice
+        self.on_reading_shape: Callable[[], None] | None = None  # called before C++ fixes a dynamic one
         self.marks: dict[Any, Any] = {}  # see `user_ops/marks.py`
         self.open_modules = 0  # the calls under way of modules that become composites or custom calls
 

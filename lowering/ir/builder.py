@@ -146,11 +146,9 @@ class Builder:
             found = self._seen[-1][key] = self._add(op, types)
         return found
 
-    def append_new(
-        self, name: str, operands: Sequence[Tensor], attributes: Mapping[str, Any], types: Sequence[Type]
-    ) -> tuple[Tensor, ...]:
-        """`append`, even if an equal op is there already."""
-        return self._add(Op(name, tuple(operands), dict(attributes), self.location), types)
+    def boundary(self, x: Tensor) -> Tensor:
+        """A new value that equals `x`. No simplification sees through it, and any pass removes it."""
+        return self._add(Op("convert", (x,), {"dtype": x.element}, self.location), [(x.element, x.shape)])[0]
 
     def _find(self, key: Hashable) -> tuple[Tensor, ...] | None:
         return next((seen[key] for seen in self._seen if key in seen), None)
@@ -509,7 +507,8 @@ class Builder:
         self, target: str, operands: Sequence[Tensor], attributes: str, types: Sequence[Type]
     ) -> tuple[Tensor, ...]:
         """An op that only the user's own compiler knows. `ir/user_ops.py` describes `attributes`."""
-        return self.append_new("custom_call", operands, {"target": target, "attributes": attributes}, types)
+        op = Op("custom_call", tuple(operands), {"target": target, "attributes": attributes}, self.location)
+        return self._add(op, types)
 
     # Regions
 

@@ -16,6 +16,7 @@ from hlo_export.capture.tracing import factorisations, foreach, memory
 from hlo_export.capture.tracing.indexing import get_item, set_item
 from hlo_export.capture.tracing.literals import is_symbolic, tensor_from
 from hlo_export.capture.tracing.numbers import as_float
+from hlo_export.capture.tracing.own_gradients import max_pool1d
 from hlo_export.capture.tracing.recording import own_gradient
 from lowering.aten import resizing
 from lowering.aten.internals import OpOverload
@@ -84,6 +85,7 @@ def _set_gradient(tracer: Tracer, x: torch.Tensor, value: torch.Tensor | None = 
 
 
 _substitutes(torch.as_strided, torch.Tensor.as_strided)(memory.as_strided)
+_substitutes(F.max_pool1d, torch.max_pool1d)(max_pool1d)
 _substitutes(torch.Tensor.__getitem__)(get_item)
 _substitutes(torch.Tensor.__setitem__)(set_item)
 _substitutes(torch.tensor, torch.as_tensor, torch.asarray)(tensor_from)
@@ -194,16 +196,22 @@ def _interpolate(
     """The sizes come from Python's floats here, which round as the kernel's do."""
     rank, mode, corners = x.ndim - 2, options["mode"], options["align_corners"]
     scales = list(scale_factor) if isinstance(scale_factor, list | tuple) else [scale_factor] * rank
-    if size is not None or scale_factor is None or len(scales) != rank or rank < 1:
+    sizes = list(size) if isinstance(size, list | tuple) else [size] * rank
+    if (size is None) == (scale_factor is None) or not len(scales) == len(sizes) == rank > 0:
         return NotImplemented
-    scales = [as_float(n.item() if torch.is_tensor(n) else n) for n in scales]
-    sizes = [math.floor(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
-    if options["recompute_scale_factor"] or mode == "area":
-        return F.interpolate(x, sizes, mode=mode, align_corners=corners, antialias=options["antialias"])
+    if size is None:
+        scales = [as_float(n.item() if torch.is_tensor(n) else n) for n in scales]
+        sizes = [math.floor(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
+        if options["recompute_scale_factor"] or mode == "area":
+            options["recompute_scale_factor"] = None
+            result = _interpolate(tracer, x, sizes, **options)
+            return F.interpolate(x, sizes, **options) if result is NotImplemented else result
+    elif options["recompute_scale_factor"] or not x.requires_grad or any(map(torch.is_tensor, sizes)):
+        return NotImplemented  # only on its way through autograd does PyTorch fix a `size`
     name = _UPSAMPLING.get(mode, "").format(rank)
     is_nearest = mode.startswith("nearest")
     op = getattr(aten, f"_{name}_aa" if options["antialias"] else name, None)
-    if op is None or not name.endswith(f"{rank}d") or not is_symbolic(sizes, scales):
+    if op is None or not name.endswith(f"{rank}d") or not (x.requires_grad or is_symbolic(sizes, scales)):
         return NotImplemented
     if corners is not None if is_nearest else dtypes.is_integer(x.dtype):
         return NotImplemented

@@ -5,6 +5,7 @@ find out is to raise an error there once, and see whether it comes out of the mo
 """
 
 import dis
+import sys
 import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import sympy
 import torch
 
+from hlo_export.capture.internals import RUN_BACKWARD
 from hlo_export.capture.tracing.frames import is_model_file, model_stack
 from hlo_export.errors import Unsupported
 from lowering.aten.internals import outside_modes
@@ -50,7 +52,7 @@ class Probe(
         return (str(self),)
 
     def __str__(self) -> str:
-        self.was_read = True
+        self.was_read |= sys._getframe(1).f_code.co_name != RUN_BACKWARD  # autograd reads every error
         return self.reason
 
 

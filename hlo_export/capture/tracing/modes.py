@@ -21,6 +21,7 @@ from hlo_export.capture.tracing.watcher import paused
 from lowering.aten.internals import SYMBOLIC_NUMBERS, OpOverload, TorchDispatchMode
 from lowering.aten.refs import leaves_of, map_leaves
 from lowering.aten.registry import aten
+from lowering.aten.rules.linalg.solvers import FACTORISE_BY_LAYOUT
 
 if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
@@ -37,6 +38,8 @@ class Ops(TorchDispatchMode):
         if op.namespace == "profiler" or op is aten._has_compatible_shallow_copy_type.default:
             return op(*args, **(kwargs or {}))
         with paused():  # a backward pass is not inside one of `Functions`
+            if op in FACTORISE_BY_LAYOUT and not isinstance(args[0], Traced) and not args[0].is_contiguous():
+                args = (self._tracer.apply(aten.transpose.int, args[0], -1, -2),)  # stand-ins all look dense
             return self._tracer.apply(op, *args, **(kwargs or {}))
 
 

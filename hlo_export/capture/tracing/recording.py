@@ -20,6 +20,7 @@ from hlo_export.capture.dependence import origins
 from hlo_export.capture.internals import below_autograd, is_view_of_another
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.frames import users_line
+from hlo_export.capture.tracing.own_gradients import differentiable
 from hlo_export.capture.tracing.signals import NewState, Refusal
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.errors import CaptureError
@@ -64,6 +65,8 @@ class Recording:
             self._operands.update(value for root in roots if (value := root.read()).op is None)
         if may_copy and (self._copies(run, args) if self._use.writes_views else name == "contiguous"):
             args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
+        if is_tracked:
+            run = differentiable(self._tracer, name, run, leaves)
         with below_autograd(not is_tracked):
             result = run(*args)
         if not self._use.writes_views:

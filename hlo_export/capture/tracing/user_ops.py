@@ -13,7 +13,7 @@ from hlo_export.capture.tracing.watcher import paused
 from hlo_export.errors import LoweringError, Unsupported
 from lowering.aten.internals import outside_modes, pytree
 from lowering.aten.user_ops.options import Request
-from lowering.aten.user_ops.outlining import boundary, outline
+from lowering.aten.user_ops.outlining import outline
 from lowering.ir import obstacle_from
 
 
@@ -39,7 +39,7 @@ def call_as_user_op(
         outer = {ref: ref.read() for ref in given}
         writes = {ref: ref.writes for ref in given}
         start, started_at = len(b.graph.ops), tracer.tick()
-        inner = {ref: boundary(b, value) for ref, value in outer.items()}
+        inner = {ref: b.boundary(value) for ref, value in outer.items()}
         for ref, value in inner.items():
             ref.stand_in(value)
     b.open_modules += 1

@@ -20,8 +20,10 @@ from lowering.aten.numbers.symbols import NotASize, Symbols
 from lowering.aten.refs import Ref, leaves_of, map_leaves, read_all
 from lowering.aten.registry import aten
 from lowering.aten.rules.indexing.items import assume, bound_item
+from lowering.aten.rules.linalg.solvers import FACTORISE_BY_LAYOUT
 from lowering.aten.user_ops.marks import MARKS
 from lowering.ir import LoweringError, Obstacle, Tensor, Unsupported, dtypes, obstacle_from
+from lowering.library.triangular import transposed
 from shape_inference import DimRange, SizeEnv, eq, format_size
 
 
@@ -96,6 +98,8 @@ class Interpreter:
         given = schemas.by_name(target, args, kwargs)
         if self.autocast and isinstance(wanted, torch.Tensor) and has_kernel(target, "AutocastCPU"):
             given = map_leaves(lambda x: self._autocast(x, wanted.dtype), given)
+        if target in FACTORISE_BY_LAYOUT and not recorded(node.args[0]).is_contiguous():
+            given["A"] = Ref(transposed(given["A"].read()))
         result = self.dispatcher.call(target, given)
         if target in resizing.RESIZES and resizing.moves_elements(given["self"], result):
             require_dense(starts_dense_storage(recorded(node.args[0])))

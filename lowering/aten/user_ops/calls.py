@@ -11,7 +11,7 @@ from lowering.aten.context import Context
 from lowering.aten.internals import OpOverload
 from lowering.aten.refs import Ref, leaves_of, map_leaves
 from lowering.aten.user_ops.options import Request
-from lowering.aten.user_ops.outlining import boundary, outline
+from lowering.aten.user_ops.outlining import outline
 from lowering.ir import RuntimeScalar, Tensor, Unsupported
 
 _SCALAR_DTYPES = {int: torch.int64, float: torch.float32, bool: torch.bool}
@@ -39,7 +39,7 @@ def _operands_and_attributes(
         elif any(map(_varies, leaves)):
             scalars = [_scalar(b, x) for x in leaves]
             operand = b.stack(scalars, 0) if isinstance(value, list | tuple) else scalars[0]
-            operands.append(boundary(b, operand))
+            operands.append(b.boundary(operand))
         elif isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format):
             attributes[name] = str(value).removeprefix("torch.")
         elif value is not None:
@@ -61,7 +61,7 @@ def as_user_op(
         if not isinstance(value, Ref):
             return value
         alias = value.alias()
-        alias.stand_in(boundary(b, value.read()))
+        alias.stand_in(b.boundary(value.read()))
         return alias
 
     inner = map_leaves(entering, dict(given))

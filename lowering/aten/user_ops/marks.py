@@ -7,7 +7,7 @@ from typing import Any
 
 from lowering.aten.context import Context
 from lowering.aten.refs import Ref
-from lowering.aten.user_ops.outlining import UserOp, boundary, outline
+from lowering.aten.user_ops.outlining import UserOp, outline
 from lowering.ir import Graph, Op, Tensor, Unsupported
 from lowering.ir.user_ops import composite_name, encode_attributes
 
@@ -45,7 +45,7 @@ def mark(b: Context, given: Mapping[str, Any]) -> Ref:
         raise Unsupported("only some of its marks are inside a loop or branch", "put all on one side")
     ref = given["x"].alias()
     if given["is_input"]:
-        value = boundary(b, ref.read())
+        value = b.boundary(ref.read())
         ref.stand_in(value)
         # torch_xla counts from 0 again if `mark_inputs` is called twice.
         position = given["pos"] if given["pos"] not in instance.inputs else max(instance.inputs) + 1

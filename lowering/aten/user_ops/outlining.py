@@ -16,11 +16,6 @@ class UserOp:
     is_custom_call: bool = False
 
 
-def boundary(b: Builder, x: Tensor) -> Tensor:
-    """Return a new value that equals `x`. No simplification sees through it, and any pass removes it."""
-    return b.append_new("convert", [x], {"dtype": x.element}, [(x.element, x.shape)])[0]
-
-
 class _Copier(Rewriter):
     def __init__(self, b: Builder, weights: Mapping[str, Tensor]) -> None:
         super().__init__(b, _PATTERNS)
@@ -68,7 +63,7 @@ def outline(
     """Return `outputs` as the results of one op, which stands for those from the place `start` on.
 
     Its operands are `inputs`, and then whatever else those ops read, such as weights, in order of first use.
-    An input from that place on is a `boundary`, and what it stands for becomes the operand.
+    An input from that place on is a `Builder.boundary`, and what it stands for becomes the operand.
     """
     recent = set(b.graph.ops[start:])
     operands = [x.op.operands[0] if x.op and x.op in recent and x.op.name == "convert" else x for x in inputs]

@@ -118,10 +118,11 @@ def test_side_effects_keep_their_order():
     assert SEEN[:2] == SEEN[2:]
 
 
-def test_an_op_whose_backward_needs_its_kernels_own_state():
-    bags = nn.EmbeddingBag(7, 3, mode="max")
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_a_backward_op_in_eager_reads_what_its_forward_op_saved_on_xla(mode):
+    bags = nn.EmbeddingBag(7, 3, mode=mode, scale_grad_by_freq=True)
     check_gradients(bags, (torch.randint(7, (4, 3)),), fallback=True)
-    assert "aten._embedding_bag.default" in fallen()
+    assert [op for op in fallen() if "embedding_bag" in op] == ["aten._embedding_bag_backward.default"]
 
 
 def test_an_obstacle_inside_a_branch():

@@ -1,1 +1,1 @@
-"""Backward ops, for training under `torch.compile`."""
+"""Backward ops, and the gradient of a lowering."""

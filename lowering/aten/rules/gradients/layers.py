@@ -10,7 +10,7 @@ from lowering.aten.context import Context
 from lowering.aten.promotion import narrow, promoting, widen
 from lowering.aten.registry import aten, rule
 from lowering.aten.rules.common import absolute, existing, exp, replaced, rsqrt, total
-from lowering.aten.rules.gradients.linear_maps import pull_back
+from lowering.aten.rules.gradients.reverse_mode import pull_back
 from lowering.aten.rules.nn.convolution import convolve, fixed
 from lowering.aten.rules.nn.pooling import scatter_planes
 from lowering.ir import Builder, Tensor, Unsupported
@@ -204,3 +204,24 @@ def weight_norm_backward(
     unit = direction / norm
     at_length = total(grad * unit, *(axis for axis in range(grad.rank) if axis != dim), keepdim=True)
     return (grad - unit * at_length) * (length / norm), b.reshape(at_length, length.shape)
+
+
+@rule(aten.rrelu_with_noise.default)
+def rrelu_with_noise(b: Context, *args: Any) -> Tensor:
+    """It keeps the slopes that it drew, for its backward op."""
+    result, slopes = b.call(aten.rrelu_with_noise_functional.default, *args)
+    b.mutate("noise", slopes)
+    return result
+
+
+@rule(aten.size.default)
+def whole_shape(b: Context, x: Tensor) -> list[int]:
+    """Some of autograd's C++ asks for it, and takes only plain numbers."""
+    if b.on_reading_shape:
+        b.on_reading_shape()
+    return [b.static(size, "a size that autograd reads") for size in x.shape]
+
+
+@rule(aten._efficientzerotensor)
+def zero_gradient(b: Builder, shape: Sizes, dtype: torch.dtype | None) -> Tensor:
+    return b.full(shape, 0, dtype or torch.get_default_dtype())

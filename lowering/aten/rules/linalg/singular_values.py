@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lowering.aten.context import Context
 from lowering.aten.promotion import narrow, widen
 from lowering.aten.registry import aten, rule
 from lowering.aten.rules.common import absolute, ceil, is_finite, log, sqrt, total
@@ -16,7 +17,7 @@ from lowering.aten.rules.linalg.solvers import Tensors, are_vectors
 from lowering.aten.rules.reductions.aggregates import amax, amin, vector_norm
 from lowering.ir import Builder, Tensor, Unsupported
 from lowering.ir.graph import require_real
-from lowering.library.positions import diagonal_offsets
+from lowering.library.positions import diagonal_offsets, take_along
 from lowering.library.scans import counted_loop
 from lowering.library.triangular import transposed
 from shape_inference import maximum, minimum
@@ -38,15 +39,27 @@ def refuse_vectors(values_only: str) -> Unsupported:
     )
 
 
+def _in_order(b: Builder, values: Tensor, matrices: Sequence[Tensor], descending: bool) -> Sequence[Tensor]:
+    """The sorted `values`, and then each of `matrices` with its columns in that order."""
+    last = values.rank - 1
+    if not matrices:
+        return b.sort([values], last, descending)
+    values, order = b.sort([values, b.iota(values.shape, last)], last, descending)
+    return [values, *(take_along(b, x, b.unsqueeze(order, last), last + 1) for x in matrices)]
+
+
 @rule(aten._linalg_svd)
-def svd(b: Builder, a: Tensor, full_matrices: bool, compute_uv: bool, driver: str | None = None) -> Tensors:
-    if compute_uv:
+def svd(b: Context, a: Tensor, full_matrices: bool, compute_uv: bool, driver: str | None = None) -> Tensors:
+    if compute_uv and (b.signs_matter or full_matrices):
         raise refuse_vectors("torch.linalg.svdvals")
     scale, last = _magnitude(b, a), a.rank - 2
-    columns = factorisations.orthogonalise(b, a / scale)[0]
-    (values,) = b.sort([sqrt(total(columns * columns, -2)) * b.squeeze(scale, last)], last, descending=True)
+    columns, v = factorisations.orthogonalise(b, a / scale)
+    lengths = sqrt(total(columns * columns, -2, keepdim=True))
+    vectors = [columns / b.select(lengths > 0, lengths, 1), v] if compute_uv else []
+    ordered = _in_order(b, b.squeeze(lengths * scale, last), vectors, descending=True)
+    values, *vectors = (b.slice_axis(x, x.rank - 1, 0, minimum(*a.shape[-2:])) for x in ordered)
     nothing = b.full([0], 0, a.dtype)
-    return nothing, b.slice_axis(values, last, 0, minimum(*a.shape[-2:])), nothing
+    return (vectors[0], values, transposed(vectors[1])) if compute_uv else (nothing, values, nothing)
 
 
 rule(aten.linalg_svdvals)(lambda b, a, driver: svd(b, a, False, False)[1])
@@ -58,15 +71,16 @@ def _symmetric(b: Builder, a: Tensor, triangle: str = "L") -> Tensor:
 
 
 @rule(aten._linalg_eigh)
-def eigh(b: Builder, a: Tensor, triangle: str, compute_v: bool) -> Tensors:
+def eigh(b: Context, a: Tensor, triangle: str, compute_v: bool) -> Tensors:
     """A shift makes the matrix positive definite, so that its singular vectors are its eigenvectors."""
-    if compute_v:
+    if compute_v and b.signs_matter:
         raise refuse_vectors("torch.linalg.eigvalsh")
     a = _symmetric(b, a, triangle)
     shifted = a / _magnitude(b, a) + identity_like(a, *a.shape[-2:]) * 1.125
     vectors = factorisations.orthogonalise(b, shifted)[1]
     values = total(vectors * matmul(b, a, vectors), -2) / total(vectors * vectors, -2)
-    return b.sort([values], a.rank - 2)[0], b.full([0], 0, a.dtype)
+    values, *ordered = _in_order(b, values, [vectors] if compute_v else [], descending=False)
+    return values, ordered[0] if compute_v else b.full([0], 0, a.dtype)
 
 
 rule(aten.linalg_eigvalsh)(lambda b, a, triangle: eigh(b, a, triangle, False)[0])
@@ -128,7 +142,7 @@ def matrix_exp(b: Builder, a: Tensor) -> Tensor:
 
 @rule(aten.linalg_matrix_norm)
 def matrix_norm(
-    b: Builder, a: Tensor, order: Any, dims: Sequence[int], keepdim: bool, dtype: torch.dtype | None
+    b: Context, a: Tensor, order: Any, dims: Sequence[int], keepdim: bool, dtype: torch.dtype | None
 ) -> Tensor:
     a, (rows, columns) = b.convert(a, dtype or a.dtype), (dim % a.rank for dim in dims)
     if order == "fro":

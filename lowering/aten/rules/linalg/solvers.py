@@ -89,21 +89,26 @@ def inverse(b: Builder, a: Tensor, check_errors: bool) -> Tensors:
     return lu_solve(b, lu, pivots, identity_like(a, *a.shape[-2:])), info
 
 
-def _determinant_factors(b: Builder, a: Tensor) -> Tensor:
-    lu, pivots, _ = lu_factor(b, a)
-    return b.select(b.eq(pivots - 1, b.iota(pivots.shape[-1:])), diagonal(lu), -diagonal(lu))
+# Their last results factorise the transpose of a contiguous matrix, and their gradients count on that. So
+# a driver that knows a matrix to have another layout must pass its transpose.
+FACTORISE_BY_LAYOUT = (aten._linalg_det.default, aten._linalg_slogdet.default)
+
+
+def _determinant_factors(b: Builder, a: Tensor) -> Tensors:
+    lu, pivots, _ = lu_factor(b, transposed(a))
+    return b.select(b.eq(pivots - 1, b.iota(pivots.shape[-1:])), diagonal(lu), -diagonal(lu)), lu, pivots
 
 
 @rule(aten._linalg_det)
-def determinant(b: Builder, a: Tensor) -> tuple[Tensor, None, None]:
-    """The other results factorise `a` or its transpose, as the memory layout suits."""
-    return b.reduce(_determinant_factors(b, a), "multiply", [a.rank - 2]), None, None
+def determinant(b: Builder, a: Tensor) -> Tensors:
+    factors, *saved = _determinant_factors(b, a)
+    return b.reduce(factors, "multiply", [a.rank - 2]), *saved
 
 
 @rule(aten._linalg_slogdet)
-def log_determinant(b: Builder, a: Tensor) -> tuple[Tensor, Tensor, None, None]:
-    factors = _determinant_factors(b, a)
-    return b.reduce(sign(b, factors), "multiply", [a.rank - 2]), total(log(absolute(factors)), -1), None, None
+def log_determinant(b: Builder, a: Tensor) -> Tensors:
+    factors, *saved = _determinant_factors(b, a)
+    return b.reduce(sign(b, factors), "multiply", [a.rank - 2]), total(log(absolute(factors)), -1), *saved
 
 
 @rule(aten.linalg_solve_triangular)

@@ -63,7 +63,7 @@ def _lists(sliding: Sequence[Window]) -> dict[str, Any]:
 
 def _gathered(b: Builder, x: Tensor, sliding: Sequence[Window], combiner: str) -> Tensor:
     """For windows whose size is symbolic, which `reduce_window` cannot take."""
-    for w in sliding:
+    for w in reversed(sliding):  # so that a gradient goes to the first of equal maxima
         if b.sizes.equal(w.kernel, w.size) and w.low == 0 and w.dilation == 1 and b.sizes.equal(w.count, 1):
             x = b.reduce(x, combiner, [w.axis], keepdim=True)
             continue

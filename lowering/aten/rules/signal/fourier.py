@@ -61,7 +61,7 @@ def _forward(b: Builder, x: Tensor, onesided: bool = False) -> Tensor:
         if onesided:
             return b.fft(x, "RFFT", [length])
         return b.fft(b.convert(x, x.dtype.to_complex()), "FFT", [length])
-    count, bound = length // 2 + 1 if onesided else length, b.sizes.upper_bound(length)
+    count, bound = b.sizes.simplify(length // 2 + 1) if onesided else length, b.sizes.upper_bound(length)
     if bound is None or bound <= _LONGEST_PRODUCT:
         return _by_product(b, x, count)
     return _by_convolution(b, x, count, bound)
