@@ -8,7 +8,7 @@ the second is tried. In the end the loop is unrolled, on a path for each length.
 
 import dataclasses
 import functools
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any
 
 from hlo_export.capture.carried import Carried, Differs, Guesser, Loop, Memory
@@ -44,9 +44,9 @@ def rolled(tracer: Tracer, site: Hashable, items: Items, reach: Any) -> Runs:
     for first in range(_MOST_PEELED + 1):
         if not b.decide(lt(first, items.count)):
             return Ending()
-        outer_dims = frozenset(b.sizes.dims)
+        outer_dims, item = frozenset(b.sizes.dims), functools.partial(items.at, first)
         probe = Scope(tracer, site, reach)
-        if (ending := (yield from _round(probe, site, items, first))).error:
+        if (ending := (yield from _round(probe, site, items, item))).error:
             return ending
         guesser = Guesser(tracer, probe, outer_dims, started_at, may_grow=first > 0)
         if not probe.note_changes():
@@ -60,14 +60,22 @@ def rolled(tracer: Tracer, site: Hashable, items: Items, reach: Any) -> Runs:
             return (yield from roller.run())
         except Differs:
             probe.undo()
-        if (ending := (yield from _round(Scope(tracer, site, reach), site, items, first))).error:
+        if (ending := (yield from _round(Scope(tracer, site, reach), site, items, item))).error:
             return ending
     raise CannotJoin(site)
 
 
-def _round(scope: Scope, site: Hashable, items: Items, number: Any) -> Runs:
+def by_candidates(tracer: Tracer, site: Hashable, items: Items, reach: Any) -> Runs:
+    """Make the loop a test for each candidate, so that a round has its item as a constant."""
+    for candidate in items.candidates:
+        if (ending := (yield from _round(Scope(tracer, site, reach), site, items, candidate))).error:
+            return ending
+    return Ending()
+
+
+def _round(scope: Scope, site: Hashable, items: Items, item: Callable[[], Any]) -> Runs:
     try:
-        ending = yield from scope.joined(functools.partial(items.at, number))
+        ending = yield from scope.joined(item)
     except Unlike:
         raise CannotJoin(site) from None
     items.confirm_lists()
@@ -174,7 +182,9 @@ class _Roller:
             for place, carried in self._carried.items():
                 place.put(carried.load(loop))
         scope = Scope(self._tracer, self._site, self._reach)
-        ending = yield from _round(scope, self._site, self._items, loop.counter)
+        ending = yield from _round(
+            scope, self._site, self._items, functools.partial(self._items.at, loop.counter)
+        )
         if self._tracer.b.probe is not None:
             return None
         if not scope.note_changes():

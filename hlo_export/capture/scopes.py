@@ -26,6 +26,7 @@ from hlo_export.capture.tracing.history import Step
 from hlo_export.capture.tracing.numbers import Float, Int, kind_of
 from hlo_export.capture.tracing.reals import loaded_float, stored_float
 from hlo_export.capture.tracing.rows import Appended
+from hlo_export.capture.tracing.sequences import SKIP
 from hlo_export.capture.tracing.signals import CannotJoin, Refusal
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.tracer import Tracer
@@ -187,7 +188,7 @@ class Scope:
         except (Exception, Refusal) as error:
             ending = Ending(error=error)
         else:
-            ending = yield request
+            ending = Ending() if request is SKIP else (yield request)
         b.is_tentative = was_tentative
         self._oldest_change = tracer.oldest_change
         tracer.oldest_change = min(tracer.oldest_change, oldest_change)

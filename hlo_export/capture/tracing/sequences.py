@@ -22,12 +22,23 @@ from hlo_export.capture.tracing.rows import item_of, length_of, read_rows, rows_
 from hlo_export.capture.tracing.signals import Retrace
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.watcher import paused
+from lowering.aten.registry import aten
 from shape_inference import Size, all_of, ceildiv, eq, le, maximum, minimum
 
 if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
 
+SKIP: Any = object()  # in place of an item, for a round that does not run
+
 _FEW_LENGTHS = 2  # up to which a path for each is simpler than a loop
+_MOST_CANDIDATES = 32
+_FIND_POSITIONS = (
+    aten.nonzero.default,
+    aten.argwhere.default,
+    aten.nonzero_numpy.default,
+    aten.where.default,
+)
+_KEEP_ORDER = ("flatten", "squeeze", "view", "reshape")
 
 
 def varies(tracer: Tracer, count: Size) -> bool:
@@ -44,6 +55,8 @@ class Items:
     count: Size
     at: Callable[[Size], Any]
     lists: Sequence[tuple[Any, Sequence[Any]]] = ()  # that they come from, each with a copy
+    # If the items are some of a few known ones: for each of those, what gives it, or else `SKIP`.
+    candidates: Sequence[Callable[[], Any]] = ()
 
     def confirm_lists(self) -> None:
         """A list that changes while it is read must be a real one."""
@@ -157,7 +170,7 @@ class Range:
 
 
 def _reversed(items: Items) -> Items:
-    return dataclasses.replace(items, at=lambda i: items.at(items.count - 1 - i))
+    return dataclasses.replace(items, candidates=(), at=lambda i: items.at(items.count - 1 - i))
 
 
 def _count_of(tracer: Tracer, value: Any) -> Size | None:
@@ -183,9 +196,29 @@ def _items_of(tracer: Tracer, value: Any) -> Items:
     if type(value) is Traced:
         rows = rows_of(tracer, None, value, 0)
         tracer.log_any("unbind")
-        return Items(tracer, rows.count, rows.at)
+        return Items(tracer, rows.count, rows.at, candidates=_true_positions(tracer, value))
     entries = list(value)
     return Items(tracer, _count_of(tracer, value), lambda i: item_of(tracer, entries, i), [(value, entries)])
+
+
+def _true_positions(tracer: Tracer, x: Traced) -> list[Callable[[], Any]]:
+    """Return the `Items.candidates` of `mask.nonzero()` for a short mask, such as the experts that were hit."""
+    step, shape = x.content.step, x.content.step.shape[1:]
+    while step.op is not None and step.op.overloadpacket.__name__ in _KEEP_ORDER:
+        step = step.sources[0]
+    if step.op not in _FIND_POSITIONS or x.content.ref.written or any(size != 1 for size in shape):
+        return []
+    count, *others = step.sources[0].shape or [0]
+    if others or not isinstance(count, int) or count > _MOST_CANDIDATES:
+        return []
+    b, positions = tracer.b, tracer.read(x)
+
+    def item(position: int) -> Any:
+        if not b.branch(b.reduce(b.eq(positions, position), "or", range(positions.rank))):
+            return SKIP
+        return tracer.apply(aten.full.default, shape, position, dtype=torch.int64, device=x.device)
+
+    return [functools.partial(item, position) for position in range(count)]
 
 
 def _taken_over(tracer: Tracer) -> Iterator[Any]:
@@ -241,7 +274,9 @@ def enumerated(tracer: Tracer, iterable: Any, start: Any = 0) -> Any:
     if type(start) not in (int, Int) or not _are_symbolic(tracer, iterable):
         return NotImplemented
     items = _items_of(tracer, iterable)
-    return Rounds(dataclasses.replace(items, at=lambda i: (start + tracer.number(i), items.at(i))))
+    return Rounds(
+        dataclasses.replace(items, candidates=(), at=lambda i: (start + tracer.number(i), items.at(i)))
+    )
 
 
 def zipped(tracer: Tracer, *sources: Any, strict: bool = False) -> Any:

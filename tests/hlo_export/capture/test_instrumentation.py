@@ -45,7 +45,7 @@ class Busy(Base):
         table = {}
         table[x] = found is None or x is found
         items = [x, x]
-        items[:1] = [x]
+        items[:x] = [x]
         del items[0]
         (x,) = items
         assert x in table and x == 1 and x < 2, "a message"

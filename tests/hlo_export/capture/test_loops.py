@@ -362,6 +362,25 @@ def test_the_number_of_rounds_may_come_from_a_tensor(target):
     check(Case(first_rows, f32(LONG, 3), i64(2, high=LONG)), target, places_for(target))
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(3, 10)
+        self.experts = nn.ModuleDict({f"expert_{i}": nn.Linear(3, 3) for i in range(10)})
+
+    def forward(self, x):
+        chosen, out = F.one_hot(self.router(x).argmax(1), 10), torch.zeros_like(x)
+        for (expert,) in (chosen.sum(0) > 0).nonzero():
+            (rows,) = torch.where(chosen[:, expert])
+            out.index_add_(0, rows, self.experts[f"expert_{expert}"](x[rows]) + x[rows].amax())
+        return out
+
+
+@pytest.mark.parametrize("target", ["padded", "tflite"])
+def test_a_loop_over_the_true_places_of_a_mask_is_a_test_for_each(target):
+    check(Case(Experts(), f32(LONG, 3)), target, PLACES)
+
+
 def test_the_graph_does_not_grow_with_the_range():
     def ops(most):
         shapes = ({0: Dim("n", min=1, max=most)},)
