@@ -12,7 +12,9 @@ from lowering.aten.refs import leaves_of, map_leaves
 from lowering.aten.registry import aten
 
 _HEAVY = frozenset(getattr(aten, name).default for name in "mm addmm bmm baddbmm convolution".split())
-_HEAVY_IF_LARGE = frozenset({aten._softmax.default, aten.clone.default, aten.constant_pad_nd.default})
+_HEAVY_IF_LARGE = frozenset(
+    getattr(aten, name).default for name in "_softmax clone constant_pad_nd roll".split()
+)
 _LARGE = 1 << 18  # elements
 
 
@@ -30,7 +32,8 @@ class DryRun:
     def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         if op is aten._local_scalar_dense.default and self._has_skipped:
             raise NeedsValues
-        if not self._is_heavy(op, args, kwargs) or not all(map(_is_dense_float, args)):
+        operands = [args[0], *args[2:]] if op is aten.masked_fill.Scalar else args  # but for the mask
+        if not self._is_heavy(op, args, kwargs) or not all(map(_is_dense_float, operands)):
             return op(*args, **kwargs)
         key = (
             op,

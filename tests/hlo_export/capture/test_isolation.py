@@ -63,6 +63,16 @@ def test_two_threads_export_at_once():
     assert process_state() == before
 
 
+def test_a_value_that_a_dry_run_left_out_is_computed_when_python_reads_it():
+    def model(x):
+        scores = (x @ x.T).softmax(1)
+        total = scores.masked_fill(scores < 0, 0).exp().sum()
+        return x[0] * (2 if total > 1000 else 3)
+
+    x = torch.rand(512, 2)
+    assert torch.equal(export_to_stablehlo(model, (x,))(x), model(x))
+
+
 def test_packages_that_import_each_other(tmp_path, monkeypatch):
     package = tmp_path / "circular_nets"
     package.mkdir()
