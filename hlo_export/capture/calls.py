@@ -16,7 +16,7 @@ from hlo_export.capture.session import Session
 from hlo_export.capture.snapshot import Contents, reachable
 from hlo_export.capture.state import CallState, StatePlan
 from hlo_export.capture.submodules import call_joined
-from hlo_export.capture.tracing import deferred, loans, parts
+from hlo_export.capture.tracing import deferred, loans, parts, rows
 from hlo_export.capture.tracing.history import Step, memory_order
 from hlo_export.capture.tracing.numbers import Int
 from hlo_export.capture.tracing.path import Path
@@ -75,6 +75,7 @@ class Caller:
         loans.take_writes(tracer)
         tracer.log("return", trees.leaves(result), ())
         result = parts.for_output(result) if b.provisional_lines else result
+        result = rows.for_output(tracer, result) if tracer.has_rows else result
         outputs, structure = trees.flatten(_with_plain_sizes(result))
         try:
             tracer.memory.used_faults.update(*(x.content.faults for x in outputs if isinstance(x, Traced)))

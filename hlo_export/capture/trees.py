@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hlo_export.capture.tracing.unknown import Unknown
 from hlo_export.errors import CaptureError
 from hlo_export.interface.fields import Form, attributes_of, fields_of, with_fields
 from lowering.aten.internals import pytree
@@ -29,21 +30,23 @@ def _rebuilt(values: Any, form: Form) -> Any:
 pytree.register_pytree_node(_Record, lambda record: (record.values, record.form), _rebuilt)
 
 
+def _is_record(leaf: Any) -> bool:
+    """A stand-in for a value of the model's may be a dataclass too."""
+    return not isinstance(leaf, Unknown) and fields_of(leaf) is not None
+
+
 def _as_node(leaf: Any) -> Any:
-    if (fields := fields_of(leaf)) is None:
+    if not _is_record(leaf):
         return leaf
+    fields = fields_of(leaf) or {}
     values = pytree.tree_map(_as_node, list(fields.values()))
     return _Record(Form(type(leaf), tuple(fields), leaf), values)
-
-
-def _has_records(leaves: list[Any]) -> bool:
-    return any(fields_of(leaf) is not None for leaf in leaves)
 
 
 def flatten(value: Any) -> tuple[list[Any], Any]:
     """As `pytree.tree_flatten`."""
     leaves, structure = pytree.tree_flatten(value)
-    if not _has_records(leaves):
+    if not any(map(_is_record, leaves)):
         return leaves, structure
     return pytree.tree_flatten(pytree.tree_unflatten(map(_as_node, leaves), structure))
 

@@ -26,7 +26,10 @@ _ABSENT = object()
 
 @dataclasses.dataclass
 class Split:
-    """A list of tensors whose number varies. It travels as their lengths, and them joined along `axis`."""
+    """A list of tensors whose number varies. It travels as their lengths, and them joined along `axis`.
+
+    Without lengths, they are the rows of `joined`.
+    """
 
     joined: Any
     lengths: Any
@@ -34,6 +37,8 @@ class Split:
     is_tuple: bool
 
     def parts(self) -> Sequence[Any]:
+        if self.lengths is None:
+            return tuple(self.joined) if self.is_tuple else list(self.joined)
         ends = list(itertools.accumulate(self.lengths.tolist(), initial=0))
         before = (slice(None),) * min(self.axis, self.joined.ndim)
         parts = [self.joined[*before, start:end] for start, end in itertools.pairwise(ends)]

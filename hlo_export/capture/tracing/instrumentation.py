@@ -35,7 +35,7 @@ _SIMPLE = {
     "STORE_SLICE": ("store_slice", 3),
     "GET_ITER": ("loop", 1),
     "LIST_EXTEND": ("extend", 1),
-    "STORE_SUBSCR": ("store", 2),
+    "STORE_SUBSCR": ("store", 3),
     "BINARY_SLICE": ("slice", 3),
     "MATCH_KEYS": ("contents", 2),
     **dict.fromkeys(("GET_LEN", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX"), ("iteration", 1)),

@@ -298,6 +298,13 @@ class Int(_Arithmetic, torch.SymInt):  # type: ignore[misc]
         frame = sys._getframe(1)
         if type(other) is list and is_model_file(frame.f_code.co_filename) and not _is_in_place(frame):
             return parts.repeated(self.tracer, other, self.size) or NotImplemented
+        if (
+            type(other) is tuple
+            and all(map(torch.is_tensor, other))
+            and is_model_file(frame.f_code.co_filename)
+        ):
+            items = parts.repeated(self.tracer, list(other), self.size)
+            return parts.PartTuple(items) if items else NotImplemented
         return combine("mul", self, other)
 
     __rmul__ = __mul__

@@ -89,8 +89,10 @@ def call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Mapping[str
         are_scalars = all(is_number(x) or x is None for x in args) and kwargs.keys() <= {"decimals"}
         if function in _ON_SCALARS and are_scalars:
             return _ON_SCALARS[function](*args, **kwargs)
-        if function in _FOLDS and not kwargs and len(args) == 1 and all(kind_of(x) is int for x in leaves):
-            return as_numpy(functools.reduce(functools.partial(_on_ints, _FOLDS[function]), leaves), np.int64)
+        is_wide = all(key == "dtype" and (x is np.int64 or x is int) for key, x in kwargs.items())
+        items = leaves_of(args)
+        if function in _FOLDS and is_wide and len(args) == 1 and all(kind_of(x) is int for x in items):
+            return as_numpy(functools.reduce(functools.partial(_on_ints, _FOLDS[function]), items), np.int64)
         if lines := origin(tracer):
             on_tensors = numpy_arrays.FUNCTIONS.get(function, function)
             return numpy_arrays.computed(tracer, lines, on_tensors, *args, **kwargs)

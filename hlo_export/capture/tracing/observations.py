@@ -179,14 +179,18 @@ def sliced(tracer: Tracer, container: Any, start: Any, stop: Any) -> Operands:
 
 
 @_hook("store")
-def store(tracer: Tracer, container: Any, key: Any) -> Operands:
+def store(tracer: Tracer, value: Any, container: Any, key: Any) -> Operands:
     if tracer.b.provisional_lines and isinstance(container, list):
         parts.require_plain(container)
     if tracer.has_rows:
         rows.read_rows(container)
+    if type(key) is slice and type(container) is list:  # with a step, the lengths must agree
+        rows.read_rows(value)
+        if isinstance(value, list):
+            parts.require_plain(value)
     if isinstance(container, keys.KEYED):
-        return container, keys.own_key(tracer, keys.known_keys(container), key)
-    return container, key
+        return value, container, keys.own_key(tracer, keys.known_keys(container), key)
+    return value, container, key
 
 
 @_hook("star", only_if_deferred=True)

@@ -55,7 +55,8 @@ class PartLoop:
         """Yield the loop's items for each round that is traced."""
         tracer, b, first = self._tracer, self._tracer.b, self.first
         is_suspended = self._frame.f_code.co_flags & inspect.CO_GENERATOR
-        if is_suspended or b.in_region or any(each.lengths is not first.lengths for each in self._parts):
+        are_parts = first.lengths is not None and all(each.lengths is first.lengths for each in self._parts)
+        if is_suspended or b.in_region or not are_parts:
             first.read()
         total = first.value.shape[first.axis]
         dim = DimRange(b.sizes.fresh_name("part"), 0, b.sizes.upper_bound(total), None, total)

@@ -17,6 +17,8 @@ from hlo_export.capture.tracing.provisional import Provisional
 from hlo_export.capture.tracing.signals import CannotJoin
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.unknown import Unknown
+from hlo_export.interface.nesting import Split
+from lowering.aten.internals import outside_modes, pytree
 from lowering.aten.refs import Ref
 from lowering.aten.registry import aten
 from lowering.ir import Tensor
@@ -36,6 +38,7 @@ class Rows(Provisional):
     item: Callable[[Size], Any] | None = None
     stacked: Callable[[], Tensor] | None = None  # along a new first axis
     concatenated: tuple[int, Callable[[], Tensor]] | None = None  # along the axis on which their sizes differ
+    lengths: Callable[[], Tensor] | None = None  # along that axis
 
     def __post_init__(self) -> None:
         self.tracer.has_deferred = self.tracer.has_rows = True
@@ -81,7 +84,11 @@ def pieces_of(tracer: Tracer, site: Hashable, x: Traced, axis: int, size: int, c
         start = tracer.number(position * size)
         return tracer.apply(aten.slice.Tensor, x, axis, start, start + size)
 
-    return Rows(tracer, site, count, item, concatenated=(axis, lambda: tracer.read(x)))
+    def lengths() -> Tensor:
+        left = x.content.step.shape[axis] - tracer.b.iota([count], dtype=torch.int64) * size
+        return tracer.b.clamp(left, 0, size)
+
+    return Rows(tracer, site, count, item, concatenated=(axis, lambda: tracer.read(x)), lengths=lengths)
 
 
 # The lists that hold them
@@ -215,6 +222,24 @@ def joined(tracer: Tracer, entries: Sequence[Any], axis: int, on_new_axis: bool)
     return tracer.wrap(
         Ref(value), Step(value.dtype, value.shape, joined_by=site if may_be_channels_last else None)
     )
+
+
+def for_output(tracer: Tracer, result: Any) -> Any:
+    """Return the model's result, with a `Split` for each list whose length is a size."""
+
+    def as_split(entries: Any) -> Any:
+        if length_of(entries) is None:
+            return entries
+        first, is_tuple = entries[0], type(entries) is tuple
+        if len(entries) == 1 and first.lengths:
+            axis, whole = first.concatenated
+            return Split(tracer.wrap(Ref(whole())), tracer.wrap(Ref(first.lengths())), axis, is_tuple)
+        if not are_alike(tracer, parts := _on_first_axis(tracer, entries), 0):
+            read_rows(entries)
+        return Split(tracer.wrap(Ref(tracer.b.concatenate(parts, 0))), None, 0, is_tuple)
+
+    with outside_modes():
+        return pytree.tree_map(as_split, result, is_leaf=lambda x: length_of(x) is not None)
 
 
 def total(tracer: Tracer, entries: Sequence[Any], start: Any) -> Any:

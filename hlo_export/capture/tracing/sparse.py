@@ -115,6 +115,7 @@ def _from_parts(indices: Any, values: Any = None, size: Any = None, dtype: Any =
     if values is None:
         return NotImplemented
     coordinates, entries = torch.as_tensor(indices).long(), torch.as_tensor(values, dtype=dtype)
+    entries = torch.atleast_1d(entries)  # one value may have been squeezed
     if size is None:
         size = [*(row.max().item() + 1 for row in coordinates.unbind()), *entries.shape[1:]]
     return Sparse.of(coordinates, entries, size)

@@ -47,6 +47,7 @@ FUNCTIONS = {
     "round-to-digits": lambda x: x * np.round(len(x) / 7, 2) + np.around(len(x), -1),
     "pythons-round": lambda x: x * round(len(x), -1) + round(len(x) / 7, 1),
     "product": lambda x: x.reshape(np.prod(x.shape)) / np.prod(x.shape).item(),
+    "product-of-a-type": lambda x: x.flatten()[: int(np.prod(x.shape, dtype=np.int64) * 10 / 100)],
     "extreme": lambda x: x[: np.min(x.shape)] * np.clip(len(x), 5, 40) * np.abs(len(x) - 30),
     "casts": lambda x: x[: np.int32(len(x) / 2)] * np.float32(len(x)),
     "shape": lambda x: x.new_ones(tuple(np.array(x.shape) // 2)) * np.array(x.shape).max(),

@@ -103,6 +103,23 @@ def test_a_float_is_not_cut_to_the_other_paths_integer():
         Case(lambda x: x.argmax() if len(x) > 1 else 0.5, f32(N)).export()
 
 
+LISTS = {
+    "comprehension": lambda x: [row.exp() for row in x],
+    "with-others": lambda x: (x, [x[0] * 2, *[x[i] + i for i in range(len(x))]]),
+    "unbind": lambda x: x.T.unbind(1),
+    "split": lambda x: x.split(4),
+}
+
+
+@pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning")
+@pytest.mark.parametrize("target", ["polymorphic", "tflite"])
+@pytest.mark.parametrize("function", LISTS.values(), ids=list(LISTS))
+def test_a_list_whose_length_is_a_size(function, target):
+    case = Case(function, f32(Dim("n", min=1, max=2000), 3))
+    run = check(case, target, [{"n": n} for n in (1, 2, 8, 9, 300)])
+    assert type(run(x := torch.ones(5, 3))) is type(function(x))
+
+
 POLICIES = {
     "categorical": lambda x: Categorical(x.softmax(-1)),
     "nested": lambda x: Independent(Normal(x, x.exp()), 1),

@@ -158,6 +158,7 @@ REPEATED = {
     "tensors": lambda x, counts: (
         torch.stack([x[0], -x[0]] * counts[0].item()).sum(0) + torch.cat([x] * len(x)).sum(0)
     ),
+    "tuple": lambda x, counts: torch.cat((x[:1],) * len(x)) + x,
     "split": lambda x, counts: torch.stack([p.sum(0) for p in x.repeat(2, 1).split([2] * len(x))]),
 }
 
@@ -218,3 +219,14 @@ def test_arithmetic_on_scalar_tensors_stays_a_size(function):
     places = [{"n": n} for n in (3, 10, 30, 49, 100, 2000)]
     edge = check(Case(function, f32(Dim("n", min=3, max=2000))), "tflite", places)
     assert not edge.signature.coverage.tests_values
+
+
+def interleaved(x):
+    items = [None] * (2 * len(x))
+    items[::2], items[1::2] = x.chunk(len(x)), [x[:1]] * len(x)
+    return torch.cat(items)
+
+
+@pytest.mark.parametrize("function", [interleaved, lambda x: sum([row * 2 for row in (x[0],) * len(x)])])
+def test_a_use_that_needs_the_real_sequence_gets_it(function):
+    check(Case(function, f32(Dim("n", min=1, max=10), 2)))

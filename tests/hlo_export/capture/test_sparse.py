@@ -46,6 +46,10 @@ CASES = {
     "dense": on_graph(lambda a, x: a.to_dense() if a.is_sparse else x),
     "merged": on_graph(merged),
     "from_dense": Case(lambda x: torch.spmm(x.relu().to_sparse(), x.T), f32(BATCH, 3)),
+    "of_dense_tensors": Case(lambda x: torch.sparse.mm(x, x.T), f32(BATCH, 3)),
+    "squeezed_values": Case(
+        lambda x, edges, w: torch.sparse_coo_tensor(edges, w.squeeze(), (len(x), len(x))) @ x, *GRAPH
+    ),
     "batched": Case(lambda x: torch.bmm(x.relu().to_sparse(), x), f32(BATCH, 3, 3)),
     "singular_values": Case(lambda x: torch.svd(x)[1] + torch.linalg.svd(x).S + x.svd().S, f32(BATCH, 3)),
     "eigenvalues": Case(lambda x: torch.linalg.eigh(x.T @ x).eigenvalues, f32(BATCH, 3), atol=1e-4),

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 from torch.nn.utils import rnn
 
 from tests.harness import BATCH, SEQ, Case, Input, check, f32
@@ -73,3 +74,24 @@ def test_matches_eager(case, target):
 @pytest.mark.slow
 def test_verify_takes_the_encoders_fast_path_too():
     assert CASES["padding-last"].export(verify=True).verification.ok
+
+
+BLUR = torch.randn(3, 3, generator=torch.Generator().manual_seed(0))
+REPEATED_KERNELS = {
+    "expand": lambda channels: BLUR.expand(channels, 1, 3, 3).contiguous(),
+    "repeat": lambda channels: BLUR[None, None].repeat(channels, 1, 1, 1),
+    "two-each": lambda channels: torch.stack([BLUR, BLUR.T])[:, None].repeat(channels, 1, 1, 1),
+    "one-each": lambda channels: BLUR * torch.arange(channels).view(-1, 1, 1, 1),
+    "in-runs": lambda channels: torch.stack([BLUR, BLUR.T])[:, None].repeat_interleave(channels, 0),
+}
+
+
+@pytest.mark.parametrize("name", REPEATED_KERNELS)
+def test_one_kernel_for_any_number_of_channels_is_one_convolution(name):
+    def blurred(x):
+        return F.conv2d(x, REPEATED_KERNELS[name](x.shape[1]), stride=2, padding=1, groups=x.shape[1])
+
+    case = Case(blurred, f32(2, Dim("channels", min=1, max=40), Dim("rows", min=3, max=9), 5))
+    check(case, "tflite")
+    names = [op.name for op in case.export().polymorphic.main.walk()]
+    assert names.count("convolution") == (name not in ("one-each", "in-runs"))

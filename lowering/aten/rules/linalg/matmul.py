@@ -16,7 +16,15 @@ from lowering.ir import Builder, Tensor
 _Term = tuple[Tensor, list[str]]  # a tensor, and a label for each axis
 
 
-@rule(aten.matmul, aten.linalg_matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
+@rule(
+    aten.matmul,
+    aten.linalg_matmul,
+    aten.mm.default,
+    aten.bmm.default,
+    aten.mv,
+    aten.dot,
+    aten._sparse_mm.default,
+)
 @promoting(2)
 def matmul(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     if y.rank <= 2 or x.rank == 1:

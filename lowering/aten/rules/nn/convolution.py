@@ -27,6 +27,11 @@ def fixed(b: Builder, values: Sizes, count: int, what: str) -> list[int]:
 def convolve(
     b: Builder, x: Tensor, weight: Tensor, stride: Sizes, low: Sizes, high: Sizes, gaps: Sizes, groups: Size
 ) -> Tensor:
+    if not is_static(groups) and (kernel := _shared_kernel(b, weight, groups)) is not None:
+        batch, _, *spatial = x.shape
+        x = b.reshape(x, [batch * groups, kernel.shape[1], *spatial])
+        result = convolve(b, x, kernel, stride, low, high, gaps, 1)
+        return b.reshape(result, [batch, weight.shape[0], *result.shape[2:]])
     is_fixed = is_static(groups, *stride, *gaps)
     if not (is_fixed and is_static(*low, *high)):
         x = pad_or_crop(b, x, [0, 0, *low], [0, 0, *high], 0)
@@ -34,6 +39,23 @@ def convolve(
     if not is_fixed:
         return _tap_by_tap(b, x, weight, stride, gaps, groups)
     return b.convolution(x, weight, stride, low, high, gaps, groups)
+
+
+def _shared_kernel(b: Builder, weight: Tensor, groups: Size) -> Tensor | None:
+    """The kernel of one group, if `weight` repeats it for each, as a blur does. They are then a batch."""
+    source = weight
+    while reshape := source.made_by("reshape"):
+        source = reshape.operands[0]
+    if (spread := source.made_by("broadcast_in_dim")) is None:
+        return None
+    (kernel,), dims = spread.operands, spread.attributes["dims"]
+    axis = next((i for i, size in enumerate(source.shape) if size != 1), 0)
+    outputs = b.sizes.simplify(floordiv(weight.shape[0], groups))
+    is_repeated = source.shape[axis] == groups and (axis not in dims or kernel.shape[dims.index(axis)] == 1)
+    if not is_repeated or not is_static(outputs) or not b.sizes.equal(outputs * groups, weight.shape[0]):
+        return None
+    one = b.broadcast(kernel, [*source.shape[:axis], 1, *source.shape[axis + 1 :]], dims)
+    return b.reshape(one, [outputs, *weight.shape[1:]])
 
 
 def _tap_by_tap(b: Builder, x: Tensor, weight: Tensor, stride: Sizes, gaps: Sizes, groups: Size) -> Tensor:
