@@ -27,15 +27,15 @@ def _count_of_patches(grid_thw: torch.Tensor) -> Any:
     return patches.shape[0] if is_flat and variables.get("grid_thw") is grid_thw else None
 
 
-def _places(counts: torch.Tensor, total: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def places_in_groups(counts: torch.Tensor, total: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Return each element's group and its place in that, for groups of these sizes."""
     if total is not None:
-        _check(counts.sum() == total, "the grids must add up to the number of patches")
+        check_all(counts.sum() == total, "the grids must add up to the number of patches")
     groups = torch.repeat_interleave(counts, output_size=total)
     return groups, torch.arange(groups.shape[0], device=counts.device) - (counts.cumsum(0) - counts)[groups]
 
 
-def _check(holds: torch.Tensor, message: str) -> None:
+def check_all(holds: torch.Tensor, message: str) -> None:
     aten._assert_async.msg(holds.all(), message)
 
 
@@ -47,8 +47,8 @@ def patch_positions(
         return given
     frames, rows, columns = grid_thw.long().unbind(1)
     merge = spatial_merge_size + torch.zeros_like(rows)
-    _check((rows % merge == 0) & (columns % merge == 0), "a grid's sides must be multiples of the merge size")
-    picture, place = _places(frames * rows * columns, _count_of_patches(grid_thw))
+    check_all((rows % merge == 0) & (columns % merge == 0), "a grid's sides must be multiples of the merge size")
+    picture, place = places_in_groups(frames * rows * columns, _count_of_patches(grid_thw))
     area, merge, across = (rows * columns)[picture], merge[picture], (columns // merge)[picture]
     token, within = place % area // (merge * merge), place % (merge * merge)
     found = [token // across * merge + within // merge, token % across * merge + within % merge]
@@ -66,7 +66,7 @@ def window_order(
     frames, rows, columns = grid_thw.long().unbind(1)
     rows, columns = rows // spatial_merge_size, columns // spatial_merge_size
     patches = _count_of_patches(grid_thw)
-    picture, place = _places(
+    picture, place = places_in_groups(
         frames * rows * columns, None if patches is None else patches // spatial_merge_size**2
     )
     rows, columns = rows[picture], columns[picture]
@@ -119,15 +119,15 @@ def _token_positions(
         divisors = types.new_tensor([frames_merged if kind == _VIDEO else 1, merge, merge])
         grid = torch.where(is_kind[..., None], F.pad(table.long() // divisors, (0, 0, 0, 1))[run], grid)
         if kind == _VIDEO and intervals is not None:
-            _check(~is_kind | (run < intervals.shape[0]), "there must be a time for each video")
+            check_all(~is_kind | (run < intervals.shape[0]), "there must be a time for each video")
             interval = torch.where(is_kind, F.pad(intervals, (0, 1))[run.clamp(max=intervals.shape[0])], 1)
-    _check(is_known, "each run of picture tokens must have a grid")
+    check_all(is_known, "each run of picture tokens must have a grid")
     frames, rows, columns = grid.unbind(-1)
     ends = is_seen & (place == frames * rows * columns - 1)
     is_whole = (ends.sum(1) == (starts & is_seen).sum(1)) & (
         ~is_seen | (place < frames * rows * columns)
     ).all(1)
-    _check(is_whole & is_real.any(1), "each run of picture tokens must be as long as its grid")
+    check_all(is_whole & is_real.any(1), "each run of picture tokens must be as long as its grid")
     rows, columns = rows.clamp(min=1), columns.clamp(min=1)
     offsets = torch.stack(
         [(place // (rows * columns) * interval).long(), place // columns % rows, place % columns]

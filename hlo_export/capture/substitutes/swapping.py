@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hlo_export.capture.patches import Patches
-from hlo_export.capture.substitutes import boxes, patch_grids, roi_heads
+from hlo_export.capture.substitutes import boxes, patch_grids, pixtral, roi_heads
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
 from lowering.aten.fx.locations import GENERATED
@@ -70,6 +70,16 @@ _OPTIONAL = [
         needs_trace=False,
     ),
 ]
+_PIXTRAL: list[tuple[str, list[str], str, Callable[..., Any]]] = [
+    ("pixtral", ['PixtralVisionModel.forward', 'generate_block_attention_mask'], "913bf8dd33d4", pixtral.encode),
+    ("mistral3", ['Mistral3PatchMerger.forward'], "88f24be67cc5", pixtral.merge_patches),
+    ("lighton_ocr", ['LightOnOcrPatchMerger.forward'], "88f24be67cc5", pixtral.merge_patches),
+    ("lighton_ocr", ['LightOnOcrModel.get_image_features'], "cb19bb090339", pixtral.features_by_picture),
+]
+_OPTIONAL += [
+    Substitute(f"transformers.models.{model}.modeling_{model}", names, {key}, function, needs_trace=False)
+    for model, names, key, function in _PIXTRAL
+]
 # Many of transformers' models have a copy of these methods.
 _MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
 _ROPE_METHODS = ("get_rope_index", "get_vision_position_ids")
@@ -119,7 +129,8 @@ def _code_for(
     @unlogged
     def call(*args: Any, **kwargs: Any) -> Any:
         if not substitute.needs_trace:
-            return substitute.function(*args, **kwargs)
+            result = substitute.function(*args, **kwargs)
+            return stock(*args, **kwargs) if result is NotImplemented else result
         traced = next((x for x in leaves_of((args, kwargs)) if isinstance(x, Traced)), None)
         if traced is None:  # as from another thread
             return stock(*args, **kwargs)
@@ -153,7 +164,7 @@ def patch(patches: Patches) -> None:
     for substitute in (*SUBSTITUTES, *optional_substitutes()):
         try:
             module = sys.modules[substitute.module]
-            function = operator.attrgetter(substitute.names[0])(module)
+            function = inspect.unwrap(operator.attrgetter(substitute.names[0])(module))
         except (KeyError, AttributeError):
             continue
         if isinstance(function, types.FunctionType) and not function.__closure__:
