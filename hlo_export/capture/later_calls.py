@@ -328,6 +328,8 @@ def _failures(leaves: Sequence[Leaf]) -> set[Any]:
     for leaf in leaves:
         constraints = [*leaf.constraints, *(leaf.outcome.checked if leaf.outcome else ())]
         found.update(constraint.location for constraint in constraints)
+        if leaf.error and leaf.guards:  # a trace that joins this path leaves only a constraint there
+            found.add(leaf.guards[-1].location)
     return found
 
 
