@@ -36,7 +36,9 @@ def test_each_picture_has_a_size_of_its_own(kind):
     shapes = {0: batch, 2: Dim("height", min=8, max=64), 3: Dim("width", min=8, max=64)}, {0: batch}
     example = torch.randn(2, 3, 16, 24), torch.tensor([[16, 8], [8, 24]])
     with warnings.catch_warnings(action="error", category=hlo_export.SizeLimitWarning):
-        converted = hlo_export.to_tflite(hlo_export.export_to_stablehlo(model, example, dynamic_shapes=shapes))
+        converted = hlo_export.to_tflite(
+            hlo_export.export_to_stablehlo(model, example, dynamic_shapes=shapes)
+        )
     for sizes in map(torch.tensor, ([[8, 16]], [[30, 9], [13, 47], [8, 21]], [[64, 64]] * 5)):
         pixels = torch.randn(len(sizes), 3, *sizes.amax(0))
         torch.testing.assert_close(converted(pixels, sizes), model(pixels, sizes), rtol=1e-3, atol=1e-3)

@@ -47,7 +47,9 @@ def patch_positions(
         return given
     frames, rows, columns = grid_thw.long().unbind(1)
     merge = spatial_merge_size + torch.zeros_like(rows)
-    check_all((rows % merge == 0) & (columns % merge == 0), "a grid's sides must be multiples of the merge size")
+    check_all(
+        (rows % merge == 0) & (columns % merge == 0), "a grid's sides must be multiples of the merge size"
+    )
     picture, place = places_in_groups(frames * rows * columns, _count_of_patches(grid_thw))
     area, merge, across = (rows * columns)[picture], merge[picture], (columns // merge)[picture]
     token, within = place % area // (merge * merge), place % (merge * merge)

@@ -71,10 +71,15 @@ _OPTIONAL = [
     ),
 ]
 _PIXTRAL: list[tuple[str, list[str], str, Callable[..., Any]]] = [
-    ("pixtral", ['PixtralVisionModel.forward', 'generate_block_attention_mask'], "913bf8dd33d4", pixtral.encode),
-    ("mistral3", ['Mistral3PatchMerger.forward'], "88f24be67cc5", pixtral.merge_patches),
-    ("lighton_ocr", ['LightOnOcrPatchMerger.forward'], "88f24be67cc5", pixtral.merge_patches),
-    ("lighton_ocr", ['LightOnOcrModel.get_image_features'], "cb19bb090339", pixtral.features_by_picture),
+    (
+        "pixtral",
+        ["PixtralVisionModel.forward", "generate_block_attention_mask"],
+        "913bf8dd33d4",
+        pixtral.encode,
+    ),
+    ("mistral3", ["Mistral3PatchMerger.forward"], "88f24be67cc5", pixtral.merge_patches),
+    ("lighton_ocr", ["LightOnOcrPatchMerger.forward"], "88f24be67cc5", pixtral.merge_patches),
+    ("lighton_ocr", ["LightOnOcrModel.get_image_features"], "cb19bb090339", pixtral.features_by_picture),
 ]
 _OPTIONAL += [
     Substitute(f"transformers.models.{model}.modeling_{model}", names, {key}, function, needs_trace=False)
