@@ -159,6 +159,8 @@ class Snapshot:
                 self._add_tensor(route, value)
             elif id(value) in self._routes:
                 self._routes[id(value)].append(route)
+                if is_builtin_iterator(value):  # this way to it has yet to be hidden
+                    self.iterators.append(value)
                 continue
             else:
                 self._add_holder(route, value)

@@ -603,6 +603,18 @@ def test_an_iterator_is_refused_and_not_advanced():
     assert next(model.steps) == 1
 
 
+TICKETS = SAME_TICKETS = itertools.count()
+
+
+def test_an_iterator_with_two_names_is_not_advanced_by_either():
+    def helper(x):
+        next(SAME_TICKETS)
+        return x * 2
+
+    Case(lambda x: (next(TICKETS), helper(x))[1], f32(BATCH, 2)).export()
+    assert next(TICKETS) == 0
+
+
 def test_the_sizes_that_write_what_cannot_be_carried_are_a_limit():
     def sometimes(self, x):
         if len(x) == 5:
