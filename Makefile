@@ -41,7 +41,7 @@ test: $(DEV)/ready tests/web/node_modules ## Run this commit's sample of the tes
 test-all: $(DEV)/ready tests/web/node_modules ## Run every test that needs no other environment, slow ones too
 	OMP_NUM_THREADS=1 $(DEV)/bin/python $(PYTEST) -m "" --ignore tests/vision
 
-conformance: $(DEV)/ready ## Run every OpInfo entry of PyTorch on XLA, TFLite and its GPU accelerator
+conformance: $(DEV)/ready ## Run every OpInfo entry of PyTorch, and its gradient, on XLA and LiteRT
 	$(DEV)/bin/python -m tests.conformance
 
 coverage: $(DEV)/ready tests/web/node_modules ## Run `test`, and report the lines that it misses in build/coverage/

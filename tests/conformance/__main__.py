@@ -1,4 +1,4 @@
-"""Compare PyTorch's OpInfo samples with their exports, on XLA, on TFLite and on LiteRT's GPU."""
+"""Compare PyTorch's OpInfo samples with their exports, and their gradients, on XLA and LiteRT."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ from .sweep import (
     Sweep,
     describe,
     known_gaps,
-    worst,
+    standings,
 )
 
 Results = dict[str, list[Result]]
@@ -71,7 +71,7 @@ def _collect(sweep: Sweep, names: list[str], resume: bool) -> Results:
 
 
 def _gaps(found: Results, target: str) -> dict[str, str]:
-    outcomes = {name: worst(results, target) for name, results in sorted(found.items())}
+    outcomes = standings(found, target)
     return {name: result["detail"] for name, result in outcomes.items() if result["outcome"] == "refused"}
 
 
@@ -99,8 +99,8 @@ def main() -> int:
     print(*surprises, f"{len(found)} of {len(names)} entries are deterministic and captured", sep="\n")
     faults = len(surprises)
     for target in options.targets:
-        counts = Counter(worst(results, target)["outcome"] for results in found.values())
-        share = counts["passes"] / max(len(found), 1)
+        counts = Counter(result["outcome"] for result in standings(found, target).values())
+        share = counts["passes"] / max(counts.total(), 1)
         print(
             f"{target}: {share:.1%} pass;", ", ".join(f"{outcome} {counts[outcome]}" for outcome in OUTCOMES)
         )

@@ -4,18 +4,24 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[2]
 GAPS = Path(__file__).with_name("known_gaps.json")
 SPELLINGS = "spellings"  # XLA again, for the other ways to write one sample
-TARGETS = ("xla", "tflite", "gpu", SPELLINGS)
+GRADIENTS = {"xla-gradients": "xla", "tflite-gradients": "tflite"}  # with the consumer that each runs on
+TARGETS = ("xla", "tflite", "gpu", SPELLINGS, *GRADIENTS)
 OUTCOMES = ("passes", "refused", "wrong", "crashes")  # from best to worst
 SAMPLES = 3
 
 Result = dict[str, Any]  # of one sample on one target
+
+
+def gradient_samples(samples: int) -> int:
+    """Fewer than of the forward pass, since each is exported twice."""
+    return max(samples - 1, 1)
 
 
 class Sweep:
@@ -63,10 +69,15 @@ class Sweep:
             results.append(step | {"outcome": "crashes", "detail": detail, "resized": False})
 
 
-def worst(results: Sequence[Result], target: str) -> Result:
-    """The result that stands for an entry on `target`."""
+def worst(results: Sequence[Result], target: str) -> Result | None:
+    """The result that stands for an entry on `target`, or None if it is not counted there."""
     own = [result for result in results if result["target"] == target]
-    return max(own, key=lambda result: (OUTCOMES.index(result["outcome"]), result["resized"]))
+    return max(own, key=lambda result: (OUTCOMES.index(result["outcome"]), result["resized"]), default=None)
+
+
+def standings(found: Mapping[str, Sequence[Result]], target: str) -> dict[str, Result]:
+    """The `worst` result of each entry that is counted on `target`."""
+    return {name: result for name in sorted(found) if (result := worst(found[name], target))}
 
 
 def describe(name: str, result: Result) -> str:

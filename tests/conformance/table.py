@@ -7,10 +7,21 @@ import torch
 
 from tests.harness import gpu
 
-from .sweep import OUTCOMES, SAMPLES, SPELLINGS, TARGETS, Result, worst
+from .sweep import (
+    GRADIENTS,
+    OUTCOMES,
+    SAMPLES,
+    SPELLINGS,
+    TARGETS,
+    Result,
+    gradient_samples,
+    standings,
+    worst,
+)
 from .verdicts import FLOAT32_TOLERANCE, ROUNDING_ALLOWANCE
 
 _TITLES = {"xla": "XLA", "tflite": "TFLite", "gpu": "GPU", SPELLINGS: "Spellings"}
+_TITLES |= {target: f"{_TITLES[consumer]} gradients" for target, consumer in GRADIENTS.items()}
 _PAGE = """\
 # Operators
 
@@ -20,7 +31,8 @@ Which PyTorch ops convert, by target. An op that cannot be converted is refused 
 ## Summary
 
 PyTorch {version} lists {listed} float32 entries for the CPU in its OpInfo database. The figures cover the
-{counted} that are deterministic and that export captures.
+{counted} that are deterministic and that export captures. Those for gradients cover the {differentiable}
+of them that convert and that have a gradient in eager.
 
 | Target | Pass | Of those, also at a second size | Refused at export | Wrong | Crash |
 |---|---|---|---|---|---|
@@ -41,6 +53,9 @@ PyTorch {version} lists {listed} float32 entries for the CPU in its OpInfo datab
 - The Spellings column runs one sample of each entry on XLA, in each of these ways that eager accepts: with
   its optional arguments left out; as a method, an operator and each alias; in place; and with `out=` an empty
   tensor, one of a wider dtype, and a view. With the plain ones, that makes {spellings:,} calls.
+- The gradient columns export `torch.autograd.grad` of a weighted sum of the results, by every float input,
+  for up to {gradient_samples} samples. The second size is the one for the forward pass, and a gradient
+  that does not serve it counts as refused.
 
 ```sh
 python -m tests.conformance                             # everything; fails on any change from known_gaps.json
@@ -48,6 +63,7 @@ python -m tests.conformance --resume                    # only the entries that 
 python -m tests.conformance 'fft.*' --samples 20        # more samples of some entries
 python -m tests.conformance --dtype int64 --targets xla
 python -m tests.conformance --targets spellings
+python -m tests.conformance --targets xla-gradients tflite-gradients
 ```
 
 ## Ops that depend on memory
@@ -105,9 +121,10 @@ Random ops do convert: `tests/lowering/aten/test_random.py` checks their distrib
 ## All entries
 
 "dynamic" passed at two sizes, and "yes" at the sample's size, which was the only one.
+An empty cell is not counted.
 
-| Entry | XLA | TFLite | GPU | Spellings |
-|---|---|---|---|---|
+| Entry | XLA | TFLite | GPU | Spellings | XLA gradients | TFLite gradients |
+|---|---|---|---|---|---|---|
 {entries}
 """
 
@@ -123,16 +140,18 @@ def _summary(target: str, results: Sequence[Result]) -> str:
     return _row(_TITLES[target], passed, resized, *(counts[outcome] for outcome in OUTCOMES[1:]))
 
 
-def _refusals(name: str, results: Sequence[Result]) -> list[str]:
+def _refusals(name: str, results: Sequence[Result | None]) -> list[str]:
     targets: dict[str, list[str]] = {}
     for result in results:
-        if result["outcome"] == "refused":
+        if result and result["outcome"] == "refused":
             reason = result["detail"].removeprefix("cannot lower ")
             targets.setdefault(reason, []).append(_TITLES[result["target"]])
     return [_row(f"`{name}`", ", ".join(titles), reason) for reason, titles in targets.items()]
 
 
-def _cell(result: Result) -> str:
+def _cell(result: Result | None) -> str:
+    if result is None:
+        return ""
     return result["outcome"] if result["outcome"] != "passes" else "dynamic" if result["resized"] else "yes"
 
 
@@ -142,12 +161,14 @@ def page(names: Sequence[str], found: Mapping[str, Sequence[Result]]) -> str:
         version=torch.__version__.partition("+")[0],
         listed=len(names),
         counted=len(found),
+        differentiable=len(standings(found, "xla-gradients")),
         samples=SAMPLES,
+        gradient_samples=gradient_samples(SAMPLES),
         spellings=sum(result["target"] == SPELLINGS for results in found.values() for result in results),
         tolerance=FLOAT32_TOLERANCE,
         gpu_tolerance=gpu.TOLERANCE,
         allowance=ROUNDING_ALLOWANCE,
-        summary="\n".join(map(_summary, TARGETS, zip(*rows.values(), strict=True))),
+        summary="\n".join(_summary(target, [*standings(found, target).values()]) for target in TARGETS),
         refusals="\n".join(line for name, results in rows.items() for line in _refusals(name, results)),
         uncounted=", ".join(f"`{name}`" for name in sorted(set(names) - found.keys())),
         entries="\n".join(_row(f"`{name}`", *map(_cell, results)) for name, results in rows.items()),

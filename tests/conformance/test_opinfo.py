@@ -6,10 +6,11 @@ import random
 import pytest
 import torch
 
+from tests.conformance.gradients import differentiated
 from tests.conformance.samples import Sample, deterministic_samples, entries
 from tests.conformance.spellings import spellings
 from tests.conformance.sweep import TARGETS, Sweep, describe, known_gaps, worst
-from tests.conformance.verdicts import Trial
+from tests.conformance.verdicts import GradientTrial, Trial
 from tests.harness.gpu import needs_gpu
 from tests.harness.sampling import SEED
 
@@ -37,9 +38,8 @@ def _row(name, target):
 
 @pytest.mark.parametrize(("name", "target"), [_row(name, target) for name in CHOSEN for target in TARGETS])
 def test_entry_matches_eager(results, name, target):
-    if not results(name):
-        pytest.skip("it is random, or torch.export does not capture it")
-    result = worst(results(name), target)
+    if (result := worst(results(name), target)) is None:
+        pytest.skip("it is random, torch.export does not capture it, or it has no gradient")
     if result["outcome"] == "refused":
         raise Refused(describe(name, result))
     assert result["outcome"] == "passes", describe(name, result)
@@ -50,6 +50,22 @@ def test_a_fault_that_shows_only_at_another_size_is_wrong():
     trial, count = Trial(sample), sample.inputs[0].numel()
     sample.function = lambda x: x.sin() + 0.01 * (x.numel() - count)
     assert trial.verdict("xla").outcome == "wrong"
+
+
+def test_a_gradient_that_is_wrong_or_fixes_a_size_does_not_pass():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+    def trial(function):
+        return GradientTrial(differentiated(Sample("sin", function, (torch.randn(4, 4),), {})))
+
+    assert (
+        trial(lambda x: torch.unsafe_chunk(x, 2, 1)[0] if x.requires_grad else x).verdict("xla").outcome
+        == "refused"
+    )
+    (changed := trial(torch.clone)).sample.function = Doubled.apply
+    assert changed.verdict("xla").outcome == "wrong"
 
 
 def test_an_entry_is_spelt_in_each_way_that_eager_accepts():

@@ -11,6 +11,7 @@ import hlo_export
 from shape_inference import evaluate
 from tests.harness import gpu
 
+from .gradients import Gradients
 from .samples import Sample, copies, resized
 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float64: 1e-7, torch.complex128: 1e-7}
@@ -28,15 +29,16 @@ class Verdict:
 
 
 class NotCaptured(Exception):
-    """Plain torch.export cannot trace the sample either."""
+    """Plain torch.export cannot trace the sample either. For gradients: the forward pass is refused."""
+
+
+def _automatic(sample: Sample) -> Any:
+    return (tuple({i: torch.export.Dim.AUTO for i, n in enumerate(x.shape) if n} for x in sample.inputs),)
 
 
 def _export(sample: Sample, always_counts: bool) -> hlo_export.Program:
     """With every axis dynamic that can be, or else with fixed sizes."""
-    automatic = (
-        tuple({i: torch.export.Dim.AUTO for i, n in enumerate(x.shape) if n} for x in sample.inputs),
-    )
-    for dynamic_shapes in (automatic, None) if sample.inputs else (None,):
+    for dynamic_shapes in (_automatic(sample), None) if sample.inputs else (None,):
         try:
             return hlo_export.export_to_stablehlo(
                 sample, copies(sample.inputs), dynamic_shapes=dynamic_shapes
@@ -152,15 +154,21 @@ class Trial:
         self.sample, self.grow_first = sample, grow_first
         self.failure: Verdict | None = None
         try:
-            self.program = _export(sample, always_counts)
+            self.program = self._exported(always_counts)
         except NotCaptured:
             raise
         except Exception as error:
             self.failure = _failure(error, at_export=True)
 
+    def _exported(self, always_counts: bool) -> hlo_export.Program:
+        return _export(self.sample, always_counts)
+
     @functools.cached_property
     def input_sets(self) -> list[Inputs]:
-        other = _other_inputs(self.sample, self.program, self.grow_first)
+        return self._inputs_for(self.program)
+
+    def _inputs_for(self, program: hlo_export.Program) -> list[Inputs]:
+        other = _other_inputs(self.sample, program, self.grow_first)
         return [self.sample.inputs] if other is None else [self.sample.inputs, other]
 
     def verdict(self, target: str) -> Verdict:
@@ -181,3 +189,26 @@ class Trial:
         except Exception as error:
             return _failure(error, at_export=False)
         return Verdict("passes", resized=len(input_sets) > 1)
+
+
+class GradientTrial(Trial):
+    """It counts where the forward pass converts, and must serve the second size that is picked for that."""
+
+    sample: Gradients
+
+    def _exported(self, always_counts: bool) -> hlo_export.Program:
+        step = self.sample
+        try:
+            self.forward = _export(step.sample, always_counts=True)
+        except hlo_export.ExportError:
+            raise NotCaptured from None
+        self.input_sets = self._inputs_for(self.forward)
+        dynamic_shapes = _automatic(step) if self.forward.signature.solver.sources else None
+        program = hlo_export.export_to_stablehlo(step, copies(step.inputs), dynamic_shapes=dynamic_shapes)
+        try:
+            program.signature.solver.solve([x.shape for x in self.input_sets[-1]])
+        except hlo_export.ShapeError:
+            raise hlo_export.ExportError(
+                "its gradient does not serve all the sizes of its forward pass"
+            ) from None
+        return program

@@ -8,15 +8,16 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from .gradients import differentiated
 from .samples import Sample, deterministic_samples, entries
 from .spellings import spellings
-from .sweep import SPELLINGS
-from .verdicts import NotCaptured, Trial
+from .sweep import GRADIENTS, SPELLINGS, gradient_samples
+from .verdicts import GradientTrial, NotCaptured, Trial
 
 _SECONDS_PER_STEP = 120
 _UNCAPTURED_TRIES = 4
@@ -31,10 +32,14 @@ def _events(
 ) -> Iterator[dict[str, Any]]:
     """Each step is announced first, so that a crash can be blamed on it. Steps in `done` are left out."""
     pool = deterministic_samples(name, getattr(torch, dtype), seed)
-    if consumers := [target for target in targets if target != SPELLINGS]:
+    info = entries(getattr(torch, dtype))[name]
+    if consumers := [target for target in targets if target not in (SPELLINGS, *GRADIENTS)]:
         yield from _sample_events(name, pool, samples, consumers, done)
     if SPELLINGS in targets:
-        yield from _spelling_events(entries(getattr(torch, dtype))[name], pool, done)
+        yield from _spelling_events(info, pool, done)
+    if (consumers := [target for target in targets if target in GRADIENTS]) and info.supports_autograd:
+        steps = ((number, step) for number, sample in pool if (step := differentiated(sample)))
+        yield from _sample_events(name, steps, gradient_samples(samples), consumers, done)
 
 
 def _spelling_events(info: Any, pool: Pool, done: list[list[Any]]) -> Iterator[dict[str, Any]]:
@@ -57,8 +62,9 @@ def _spelling_events(info: Any, pool: Pool, done: list[list[Any]]) -> Iterator[d
 
 
 def _sample_events(
-    name: str, pool: Pool, samples: int, targets: list[str], done: list[list[Any]]
+    name: str, pool: Iterable[tuple[int, Sample]], samples: int, targets: list[str], done: list[list[Any]]
 ) -> Iterator[dict[str, Any]]:
+    kind = GradientTrial if targets[0] in GRADIENTS else Trial
     tried = uncaptured = 0
     for number, sample in pool:
         steps = [
@@ -68,8 +74,9 @@ def _sample_events(
             trial = None
             for step in steps:
                 yield step
-                trial = trial or Trial(sample, grow_first=tried % 2 == 1 and not _STRUCTURED.search(name))
-                yield step | dataclasses.asdict(trial.verdict(step["target"]))
+                grows = tried % 2 == 1 and not _STRUCTURED.search(name)
+                trial = trial or kind(sample, grow_first=grows)
+                yield step | dataclasses.asdict(trial.verdict(GRADIENTS.get(step["target"], step["target"])))
             tried += 1
         except NotCaptured:
             uncaptured += 1

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _ALWAYS = frozenset(
     """
     lstm gru rnn_tanh rnn_relu _pack_padded_sequence _pad_packed_sequence
-    masked_select sgn stft take_along_dim
+    masked_select sgn stft take_along_dim tensordot
     """.split()
 )
 _IF_GIVEN_SIZES = frozenset(

@@ -456,6 +456,7 @@ class Tracer:
         def wrapped(result: Any) -> Any:
             position = next(positions)
             if not isinstance(result, Ref):
+                self.memory.used_faults |= faults  # a number cannot carry them
                 if isinstance(result, RuntimeScalar) and result.kind is bool and op.namespace == "aten":
                     return self.b.branch(self.b.tensor(result, torch.bool))  # `torch.equal` gives a bool
                 return self.number(result)

@@ -82,3 +82,8 @@ def test_a_position_that_is_exactly_whole_gives_one_index_and_one_weight():
     images = f32(3, 21, Dim("h", min=1, max=30), 5)
     case = Case(lambda x: F.interpolate(x, (131, 65), mode="bilinear"), images)
     check(case, places=[{"h": 9}])
+
+
+def test_a_mask_does_not_hide_what_is_not_finite():
+    values = torch.tensor([torch.inf, torch.nan, 2, -3])
+    check(Case(lambda x, y: x * (y > 0), values, -values.nan_to_num(1)))
