@@ -182,12 +182,15 @@ class Snapshot:
     def _hide(self, iterator: Any) -> None:
         """No iterator can be put back as it was, so one of unknown items takes its place."""
         for route in self._routes[id(iterator)]:
-            if self.put(route, UnknownIterator(name_of(route))):
+            if self.at(route) is iterator and self.put(route, UnknownIterator(name_of(route))):
                 self._hidden.append((route, iterator))
             for length in range(len(route)):
                 holder = self.at(route[:length])
                 if id(holder) in self._saved:
                     self._saved[id(holder)] = holder, dict(entries(holder))
+        for holder, saved in self._saved.values():
+            if is_a(holder, Globals):  # a route makes its own view of those, which is not the saved one
+                saved.update({key: holder.scope.get(key, x) for key, x in saved.items() if x is iterator})
 
     def close(self) -> None:
         self.restore()
