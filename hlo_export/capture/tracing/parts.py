@@ -64,6 +64,8 @@ class Packed(Provisional):
         name = getattr(function, "__name__", "")
         if function is zip and all(type(each) is PartTuple for each in args):
             return PartTuple(packed for each in args for packed in tuple.__iter__(each)).zipped()
+        if function is list and type(args[0]) is PartTuple and not args[0].is_zipped:
+            return list(tuple.__iter__(args[0]))
         if isinstance(owner := getattr(function, "__self__", None), torch.Tensor):
             function, args = getattr(torch.Tensor, name, None), (owner, *args)
         is_torchs = any(function is getattr(each, name, None) for each in (torch, torch.Tensor))

@@ -49,6 +49,7 @@ def spelt_out_attention(x, counts):
 
 
 ON_ALL_PARTS = {
+    "a list of them": lambda x, counts: list(x.split(counts.tolist())),
     "attention": attention,
     "spelt-out-attention": spelt_out_attention,
     "pooling": lambda x, counts: torch.stack(
