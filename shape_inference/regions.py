@@ -3,6 +3,7 @@
 The solver may fail to decide a question. Each method says what it gives then, and none takes that for "no".
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -123,7 +124,7 @@ class Region:
         parts = []
         for problem in self._problems(tests):
             names = problem.ranges.keys()
-            parts.append(_cases(problem, [test for test in tests if condition_names(test) <= names]))
+            parts.append(_cases(problem, tuple(test for test in tests if condition_names(test) <= names)))
         combinations = itertools.product(*(part.points for part in parts))
         points = [{name: n for part in each for name, n in part.items()} for each in combinations]
         return Cases(points, all(part.is_complete for part in parts))
@@ -166,6 +167,7 @@ def _none_of(size: Size, values: Sequence[int]) -> list[Condition]:
     return [any_of(lt(size, start), lt(end, size)) for start, end in zip(starts, ends, strict=True)]
 
 
+@functools.lru_cache(256)
 def _cases(problem: Problem, tests: Sequence[Condition]) -> Cases:
     if grid := problem.every_point(tests):
         return Cases(grid.cases(tests), is_complete=True)

@@ -1,12 +1,12 @@
 import pytest
 
-from shape_inference import problems, smt
+from shape_inference import problems, regions, smt
 
 
 @pytest.fixture
 def fresh_answers():
     """Answers are kept for the process, so those of a patched solver must not outlive the test."""
-    caches = problems._at_a_glance, problems._is_impossible, problems._solve, problems._upper_bound
+    caches = problems._at_a_glance, problems._is_impossible, problems._solve, problems._upper_bound, regions._cases
     for cache in caches:
         cache.cache_clear()
     yield

@@ -78,6 +78,7 @@ def memory_order(x: torch.Tensor) -> list[int] | None:
 class History:
     def __init__(self, b: Path, fakes: Fakes) -> None:
         self._b, self._fakes = b, fakes
+        self._replays: dict[frozenset[tuple[str, int]], dict[Step, torch.Tensor]] = {}  # by their sizes
         self._recipes: dict[Tensor, Callable[[], torch.Tensor]] = {}
 
     # Values
@@ -189,8 +190,10 @@ class History:
         return self._b.decide(_separating(outcomes[True], outcomes[False]))
 
     def _replayed(self, steps: Sequence[Step], point: dict[str, int]) -> dict[Step, torch.Tensor]:
-        fakes: dict[Step, torch.Tensor] = {}
+        fakes = self._replays.setdefault(frozenset(point.items()), {})
         for step in steps:
+            if step in fakes:  # a chain of views is asked about after each link
+                continue
             shape = [max(evaluate(size, point), 0) for size in step.shape]
             made = None
             if step.op and not step.is_dense:
