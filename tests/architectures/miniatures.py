@@ -39,7 +39,7 @@ SIZES = {
 
 def _shrunk(settings, caps, special_tokens):
     result = dict(settings)
-    if any(isinstance(settings.get(key), list | tuple) for key in ("depths", "hidden_sizes")):
+    if has_stages := any(isinstance(settings.get(key), list | tuple) for key in ("depths", "hidden_sizes")):
         caps = _CAPS  # the widths of its stages must fit each other
     for key, value in settings.items():
         if isinstance(value, dict):
@@ -54,8 +54,9 @@ def _shrunk(settings, caps, special_tokens):
             found = (cap for ending, cap in caps.items() if re.search(f"({ending})$", str(key)))
             result[key] = min([value, *found])
     for key, depth in settings.items():
-        if re.fullmatch(_DEPTHS, str(key)) and type(depth) is int and depth > 2:
+        if re.fullmatch(_DEPTHS, str(key)) and type(depth) is int and depth > 2 and not has_stages:
             result[key] = 2
+            result |= dict.fromkeys(settings.keys() & {"out_features", "out_indices"})
             for name, by_layer in settings.items():
                 if isinstance(by_layer, list | tuple) and len(by_layer) == depth:
                     result[name] = [by_layer[0], by_layer[-1]]

@@ -37,7 +37,7 @@ def _declared(miniature):
     ranges, axes, usual = {}, {}, _shapes(example)
     for name, (_, options) in SIZES.items():
         for low, high, step in options:
-            probes = low, low + 3 * step
+            probes = [low, low + 2 * step] + [high] * (name in ("tokens", "targets"))  # past their tables
             if not low <= miniature.sizes[name] <= high or miniature.sizes[name] % step:
                 continue
             try:
