@@ -37,6 +37,7 @@ _IF_GIVEN_SIZES = frozenset(
 _IF_THEY_READ_SIZES = frozenset(
     """
     interpolate _upsample_bilinear2d_aa group_norm cross_entropy linear_cross_entropy nll_loss
+    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
     block_diag combinations corrcoef cov gradient kron linalg_multi_dot
     """.split()
 )

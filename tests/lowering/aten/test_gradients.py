@@ -85,6 +85,7 @@ CASES = {
     "rnn": step(recurrent, f32(STEPS, 3), layers=[nn.RNN(3, 2, 2, "relu", bias=False)]),
     "packed": step(packed, f32(SEQ, BATCH, 3), layers=[nn.GRU(3, 2, bidirectional=True)]),
     "cell": step(lambda cell, x: cell(x, cell(x))[1], f32(SIDE, 3), layers=[nn.LSTMCell(3, 2)]),
+    "gru-cell": step(lambda cell, x: cell(x, cell(x)), f32(SIDE, 3), layers=[nn.GRUCell(3, 2)]),
     "max-pool-1d": step(lambda x: F.max_pool1d(x, 2), ties(BATCH, 2, SIDE)),
     "global-max-1d": step(lambda x: F.max_pool1d(x, x.shape[2]), ties(BATCH, 2, SIDE)),
     "global-max": step(lambda x: F.max_pool2d(x, x.shape[2:]), ties(2, 3, SEQ, SIDE)),
