@@ -6,7 +6,13 @@ from shape_inference import problems, regions, smt
 @pytest.fixture
 def fresh_answers():
     """Answers are kept for the process, so those of a patched solver must not outlive the test."""
-    caches = problems._at_a_glance, problems._is_impossible, problems._solve, problems._upper_bound, regions._cases
+    caches = (
+        problems._at_a_glance,
+        problems._is_impossible,
+        problems._solve,
+        problems._upper_bound,
+        regions._cases,
+    )
     for cache in caches:
         cache.cache_clear()
     yield

@@ -161,6 +161,12 @@ def _along(function: Callable[..., Any]) -> Callable[..., torch.Tensor]:
     )
 
 
+def _append(arr: Any, values: Any, axis: int | None = None) -> torch.Tensor:
+    dtype = np.result_type(*(np.asarray(_sample(x)) for x in (arr, values)))  # a number counts as an array
+    parts = [_tensor(x, dtype) for x in (arr, values)]
+    return torch.cat([x.flatten() for x in parts] if axis is None else parts, axis or 0)
+
+
 def _meshgrid(*vectors: Any, indexing: str = "xy") -> tuple[torch.Tensor, ...]:
     flat = [_tensor(each).flatten() for each in vectors]
     grids = torch.meshgrid([x.to(flat[0].dtype) for x in flat], indexing=indexing)
@@ -201,6 +207,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.stack: lambda arrays, axis=0: torch.stack(_alike(arrays), axis),
     np.hstack: lambda arrays: torch.hstack(_alike(arrays)),
     np.vstack: lambda arrays: torch.vstack(_alike(arrays)),
+    np.dstack: lambda arrays: torch.dstack(_alike(arrays)),
+    np.column_stack: lambda arrays: torch.column_stack(_alike(arrays)),
+    np.append: _append,
     np.meshgrid: _meshgrid,
     np.triu: lambda m, k=0: _tensor(m).triu(k),
     np.tril: lambda m, k=0: _tensor(m).tril(k),

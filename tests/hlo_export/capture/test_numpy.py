@@ -48,6 +48,10 @@ FUNCTIONS = {
     "pythons-round": lambda x: x * round(len(x), -1) + round(len(x) / 7, 1),
     "product": lambda x: x.reshape(np.prod(x.shape)) / np.prod(x.shape).item(),
     "product-of-a-type": lambda x: x.flatten()[: int(np.prod(x.shape, dtype=np.int64) * 10 / 100)],
+    "append": lambda x: torch.from_numpy(
+        np.append(np.zeros((0, 2), np.float32), np.column_stack([np.arange(len(x)), np.ones(len(x))]), axis=0)
+    ).float(),
+    "append-flat": lambda x: torch.from_numpy(np.append(np.dstack([np.arange(len(x))] * 2), 0.5)).float(),
     "extreme": lambda x: x[: np.min(x.shape)] * np.clip(len(x), 5, 40) * np.abs(len(x) - 30),
     "casts": lambda x: x[: np.int32(len(x) / 2)] * np.float32(len(x)),
     "shape": lambda x: x.new_ones(tuple(np.array(x.shape) // 2)) * np.array(x.shape).max(),
