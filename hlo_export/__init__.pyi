@@ -19,5 +19,8 @@ from .generation.decoding import generate as generate
 from .generation.exporting import export_for_generation as export_for_generation
 from .saved_model import to_saved_model as to_saved_model
 from .support import check_support as check_support
+from .tasks.answers import predict as predict
+from .tasks.exporting import export_for_task as export_for_task
+from .tasks.files import unpack as unpack
 from .tflite import to_tflite as to_tflite
 from .verification import verify as verify

@@ -54,6 +54,7 @@ def to_tflite(
     Args:
         target: "cpu"; or "gpu" or "web", for a file that LiteRT's GPU accelerator or LiteRT.js takes whole.
             Or "integer", for one without floats. These imply `narrow_64bit`, `fixed_size` and no `keep_nan`.
+            Or "mediapipe", for a program that `export_for_task` made for MediaPipe Tasks.
         buckets: for "gpu" and "web", the values of each Dim at which to store a static signature.
         accelerator: "cpu" or "gpu": what the result runs on here, and so what `verify` checks.
         quantize: "dynamic_int8", "dynamic_int4", "weight_only_int8", "weight_only_int4", "int8", "int16"

@@ -10,6 +10,8 @@ import click
 from hlo_export.cli.console import running
 
 _QUANTIZATIONS = "dynamic_int8 dynamic_int4 weight_only_int8 weight_only_int4 int8 int16 float16".split()
+_TASKS = """image-classification object-detection image-segmentation text-classification token-classification
+    generation embedding""".split()
 _HOMES = {"export": "model_commands", "verify": "model_commands", "generate": "text_commands"}
 _PATH = click.Path(path_type=Path)
 
@@ -22,6 +24,8 @@ def main(traceback: bool) -> None:
 
     \b
     Examples:
+      hlo-export export timm:resnet18 -o net.tflite --task image-classification
+      hlo-export run net.tflite photo.jpg
       hlo-export export microsoft/resnet-50 -o resnet \\
           --shape "pixel_values=batch,3,32*h,32*w" --dim batch=1:8 --dim h=2:16 --dim w=2:16
       hlo-export convert resnet -o resnet.tflite --quantize dynamic_int8
@@ -68,7 +72,7 @@ def _conversion(declaration: Any) -> Any:
     options = [
         click.option(
             "--target",
-            type=click.Choice(["cpu", "gpu", "web", "integer"], case_sensitive=False),
+            type=click.Choice(["cpu", "gpu", "web", "integer", "mediapipe"], case_sensitive=False),
             help="Where the file will run.  [default: cpu]",
         ),
         click.option(
@@ -80,7 +84,11 @@ def _conversion(declaration: Any) -> Any:
         ),
         click.option("--quantize", type=click.Choice(_QUANTIZATIONS, case_sensitive=False)),
         click.option(
-            "--sample", "samples", multiple=True, type=_PATH, help="One call's inputs, to calibrate on."
+            "--sample",
+            "samples",
+            multiple=True,
+            type=_PATH,
+            help="To calibrate on: one call's arrays, a picture, a file of texts, or a folder.",
         ),
         click.option("--keep-float", multiple=True, metavar="LAYER", help="A layer to leave unquantised."),
         click.option(
@@ -138,8 +146,13 @@ def _conversion(declaration: Any) -> Any:
               type=click.Choice(["polymorphic", "bounded", "padded"], case_sensitive=False))  # fmt: skip
 @click.option(
     "--task",
-    type=click.Choice(["generation", "embedding"], case_sensitive=False),
-    help="For a Hugging Face model, in place of --shape. A .litertlm file is for generation.",
+    type=click.Choice(_TASKS, case_sensitive=False),
+    metavar="TASK",
+    help=f"In place of --shape, with the checkpoint's own processing: {', '.join(_TASKS)}.",
+)
+@click.option("--threshold", type=float, help="The score that a detection must pass.  [default: 0.5]")
+@click.option(
+    "--labels", type=_PATH, help="A text file with a class on each line, in place of the task's own."
 )
 @click.option("--max-length", type=click.IntRange(2), metavar="TOKENS", help="The longest text of a task.")
 @click.option(
@@ -156,10 +169,13 @@ def export() -> None:
 
     SOURCE is a .pt2 file, a TorchScript file, module:callable, torchvision:NAME, timm:NAME, or a Hugging Face
     model id or folder. The first three can run code, so use only those that you trust. Without --shape,
-    the command suggests some. The options of convert apply to a .tflite file.
+    a checkpoint goes to a .tflite file for its own task; otherwise the command suggests shapes.
+    The options of convert apply to a .tflite file.
 
     \b
     Examples:
+      hlo-export export facebook/detr-resnet-50 -o detr.tflite --task object-detection
+      hlo-export export timm:resnet18 -o net.tflite --task image-classification --target mediapipe
       hlo-export export model.pt2 -o model
       hlo-export export silero_vad.jit -o vad.tflite --shape x=1,512 --arg sr=16000
       hlo-export export HuggingFaceTB/SmolLM2-135M-Instruct -o smol.litertlm --quantize dynamic_int8
@@ -188,6 +204,7 @@ def convert() -> None:
     Examples:
       hlo-export convert model -o model.tflite
       hlo-export convert model -o model.tflite --quantize int8 --sample a.npz --sample b.npz
+      hlo-export convert classifier -o classifier.tflite --quantize int8 --sample photos/
       hlo-export convert from_jax.mlir -o model.tflite --shape x=batch,t --dim t=1:512
       hlo-export convert model -o model.savedmodel
       hlo-export convert model -o model.tflite --target gpu --bucket tokens=32,128
@@ -211,20 +228,51 @@ def inspect() -> None:
 @click.argument("artifact", type=_PATH)
 @click.argument("inputs", nargs=-1)
 @click.option(
-    "-o", "--output", type=_PATH, help="A .npz file for the outputs, or a .npy file for a single one."
+    "-o",
+    "--output",
+    type=_PATH,
+    help="A .npz file for the outputs, a .npy file for a single one, or a .png or .jpg to draw the answer.",
 )
 @click.option("--signature", "--method", metavar="NAME", help="Which one to run.  [default: the first]")
 @click.option("--state-file", type=_PATH, help="A .npz file that keeps the state from one run to the next.")
+@click.option("--pair", metavar="TEXT", help="A second text, for a model that compares two.")
+@click.option(
+    "--top-k", type=click.IntRange(1), help="How many classes to give.  [default: 5, or 1 for a text]"
+)
+@click.option("--threshold", type=float, help="The score that a detection must pass.  [default: the file's]")
+@click.option(
+    "--rate", type=click.IntRange(1, 10**6), metavar="HZ", help="For a model that takes a sound's samples."
+)
 @_accelerator
+@_json
 def run() -> None:
-    """Run an artifact on .npy or .npz inputs.
+    """Run an artifact on pictures, texts, a sound, or .npy or .npz files.
+
+    One from export --task prints its answer, and with --json what transformers' pipeline returns. A text may
+    also be a .txt file, or - for standard input.
 
     \b
     Examples:
+      hlo-export run detr.tflite photo.jpg -o boxes.png
+      hlo-export run sentiment.tflite "What a lovely film!" --json
+      hlo-export run whisper.tflite speech.wav
       hlo-export run model image.npy -o outputs.npz
       hlo-export run model.tflite input_ids=ids.npy attention_mask=mask.npy
       hlo-export run model.tflite inputs.npz
       hlo-export run stream chunk.npy --method step --state-file state.npz
+    """
+
+
+@_command
+@click.argument("artifact", type=_PATH)
+@click.option("-o", "--output", required=True, type=_PATH, help="The folder to write them into.")
+@click.option("--replace", is_flag=True, help="Overwrite files of the same names.")
+def unpack() -> None:
+    """Write out the labels and the tokenizer that an artifact carries.
+
+    \b
+    Examples:
+      hlo-export unpack sentiment.tflite -o app/assets
     """
 
 

@@ -1,19 +1,56 @@
-"""Inputs from, and outputs to, .npy and .npz files. Nothing is unpickled."""
+"""Inputs from .npy and .npz files, pictures and sounds, and outputs as arrays. Nothing is unpickled."""
 
 import os
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from hlo_export.errors import ExportError, FormatError
 from hlo_export.interface import nesting
 from hlo_export.interface.atomic import atomic_file
+from hlo_export.interface.coverage import warn_caller
 from hlo_export.interface.formats import NPY, NPZ, suffix_of, user_path
 from hlo_export.interface.signature import Signature, TensorSpec
+from hlo_export.tasks import media
 from lowering.ir import dtypes
+
+SUFFIXES = (NPY.suffix, NPZ.suffix)
+_MAGICS = (b"\x93NUM", b"PK\x03\x04")
+
+
+def names_arrays(text: str) -> bool:
+    """As against a text, a picture or a sound."""
+    if suffix_of(text) in SUFFIXES and len(text.split()) == 1:
+        return True
+    for path in map(os.path.expanduser, (text, text.partition("=")[2].strip())):
+        if os.path.isfile(path) and os.access(path, os.R_OK):
+            with open(path, "rb") as file:
+                return suffix_of(path) in SUFFIXES or file.read(4) in _MAGICS
+    return False
+
+
+def _from_media(spec: TensorSpec, path: Path, rate: int | None) -> np.ndarray:
+    """Return a picture's bytes or a sound's samples, with the axes of `spec`."""
+    rank = len(spec.shape)
+    if suffix_of(path) in media.SOUND_SUFFIXES:
+        if not dtypes.is_float(spec.element) or rank not in (1, 2, 3) or spec.shape[1:-1] not in ((), (1,)):
+            raise ExportError(f"{path} is a sound, but {spec} is no waveform")
+        samples, own_rate = media.sound(path, rate)
+        if rate is None:
+            warn_caller(UserWarning(f"{path} is given at its own {own_rate} Hz; --rate names the model's"))
+        return samples.reshape((1,) * (rank - 1) + (-1,))
+    if spec.element != np.uint8 or rank not in (3, 4) or 3 not in (spec.shape[-1], spec.shape[-3]):
+        raise ExportError(
+            f"{path} is a picture, but the artifact does not say how to make {spec} of one\n"
+            "  fix: export it with --task, which puts the checkpoint's processing into the file"
+        )
+    pixels = media.picture(path)
+    pixels = pixels if spec.shape[-1] == 3 else np.moveaxis(pixels, 2, 0)
+    return pixels[None] if rank == 4 else pixels
 
 
 def _read(path: Path) -> np.ndarray | dict[str, np.ndarray]:
@@ -57,22 +94,25 @@ def _only(name: str, found: dict[str, np.ndarray], text: str) -> np.ndarray:
 
 def name_and_file(text: str) -> tuple[str, Path]:
     """The text is FILE or NAME=FILE."""
-    name, _, file = ("", "", text) if user_path(text).exists() or "=" not in text else text.partition("=")
+    name, _, file = (
+        ("", "", text) if os.path.exists(user_path(text)) or "=" not in text else text.partition("=")
+    )
     return name, user_path(file if os.path.exists(file) else file.strip())
 
 
 def read_inputs(
-    signature: Signature, texts: Sequence[str], levels: Sequence[TensorSpec] = ()
+    signature: Signature, texts: Sequence[str], levels: Sequence[TensorSpec] = (), rate: int | None = None
 ) -> list[np.ndarray]:
     """Each text is FILE or NAME=FILE. Arrays without a name fill the remaining inputs in order.
 
-    `levels` are the inputs as a file with integer ports also takes them.
+    `levels` are the inputs as a file with integer ports also takes them. `rate` is for sounds.
     """
     names, unnamed = [spec.name for spec in signature.inputs], []
-    named: dict[str, np.ndarray] = {}
+    named: dict[str, Any] = {}  # arrays, and the paths of pictures and sounds
     for text in texts:
         name, file = name_and_file(text)
-        found = _read(file)
+        is_media = suffix_of(file) in (*media.PICTURE_SUFFIXES, *media.SOUND_SUFFIXES)
+        found: Any = file if is_media else _read(file)
         if not isinstance(found, dict):
             found = {name.strip(): found}
         elif name := name.strip():
@@ -90,6 +130,9 @@ def read_inputs(
             f"got {len(named) + len(unnamed)} inputs, but needs {', '.join(map(str, signature.inputs))}"
         )
     named.update(zip(missing, unnamed, strict=True))
+    for spec in signature.inputs:
+        if isinstance(named[spec.name], Path):
+            named[spec.name] = _from_media(spec, named[spec.name], rate)
     numbers = signature.calling.int_inputs
     as_they_are = {spec.name: spec for spec in levels if spec.element == named[spec.name].dtype}
     return [
@@ -116,6 +159,12 @@ def storable(x: np.ndarray) -> np.ndarray:
 
 def named_outputs(signature: Signature, results: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     return dict(zip(signature.ports.outputs, map(storable, results), strict=True))
+
+
+def preview(name: str, array: np.ndarray) -> str:
+    first = [f"{value:.5g}" for value in array.flat[:6]]
+    values = ", ".join(first if array.size <= 6 else [*first, "..."])
+    return f"{name}: {array.dtype}{list(array.shape)} = {values}"
 
 
 def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:

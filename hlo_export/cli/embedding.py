@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from hlo_export.errors import ExportError, FormatError
-from hlo_export.generation import exporting
+from hlo_export.tasks import texts
 from lowering.library.extras import optional
 
 # In the order in which they are joined, with the keys that older checkpoints use.
@@ -20,8 +20,6 @@ _MODES = {
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
-_USUAL_LENGTH = 2048  # tokens
-_NO_LIMIT = 10**9  # a tokenizer without a limit states a huge one
 _IN_PYTHON = "  fix: pool in Python, as examples/sentence_encoder.py does"
 # Older checkpoints name the Transformer stage's settings after its architecture.
 _ARCHITECTURES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -43,25 +41,11 @@ def _transformer_settings(checkpoint: str) -> dict[str, Any]:
     return next(filter(None, found), {})
 
 
-def _positions(model: Any) -> int | None:
-    """RoBERTa and its kin count positions from the row after the padding's, so they have fewer than rows."""
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
-        return table.num_embeddings - table.padding_idx - 1
-    return exporting.longest(model)
-
-
 def longest_text(model: Any, checkpoint: str, wanted: int | None) -> int:
     """The length that the user wants, or else the one at which sentence-transformers cuts a text."""
-    positions = _positions(model)
-    if wanted and positions and wanted > positions:
-        raise ExportError(f"--max-length is {wanted}, but the model has only {positions} positions")
-    stated = (
-        wanted
-        or _transformer_settings(checkpoint).get("max_seq_length")
-        or _settings(checkpoint, "tokenizer_config.json").get("model_max_length")
-    )
-    return min((int(n) for n in (stated, positions) if n and n < _NO_LIMIT), default=_USUAL_LENGTH)
+    own = _transformer_settings(checkpoint).get("max_seq_length")
+    stated = own or _settings(checkpoint, "tokenizer_config.json").get("model_max_length")
+    return texts.longest_text(model, stated, wanted)
 
 
 def require_plain_text(checkpoint: str) -> None:

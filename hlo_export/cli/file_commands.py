@@ -13,7 +13,7 @@ from hlo_export.artifacts.loading import as_program, load_artifact, load_signatu
 from hlo_export.artifacts.methods import Methods
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.model import TFLiteModel
-from hlo_export.cli import arrays, flags, summary
+from hlo_export.cli import answers, arrays, flags, summary, text_commands
 from hlo_export.cli.console import progress
 from hlo_export.cli.outputs import checked_format, require_apart
 from hlo_export.cli.words import parse_axes
@@ -21,6 +21,7 @@ from hlo_export.errors import ExportError
 from hlo_export.interface.coverage import Coverage
 from hlo_export.interface.formats import NPY, NPZ, TFLITE, user_path
 from hlo_export.saved_model import SAVED_MODEL
+from hlo_export.tasks import drawing, files
 from lowering.passes.declaring import declare
 from shape_inference import DimRange, symbol
 
@@ -97,7 +98,7 @@ def converted(
     options.update(integer_io=flags.parse_integer_io(integer_io), state=state or "explicit")
     calls: Any
     if not samples or not isinstance(program, Mapping):
-        calls = [_sample(program.signature, path) for path in samples]
+        calls = [call for path in samples for call in _calls(program, path)]
     elif isinstance(program, Methods):
         calls = _samples_by_method(program, samples)
     else:
@@ -116,15 +117,25 @@ def _samples_by_method(methods: Methods, samples: Sequence[Path]) -> dict[str, l
     calls: dict[str, list[Any]] = {name: [] for name, each in methods.items() if each.signature.inputs}
     for method, file in map(arrays.name_and_file, map(str, samples)):
         for name in [method] if method else list(calls):
-            calls.setdefault(name, []).append(_sample(methods[name].signature, file))
+            calls.setdefault(name, []).extend(_calls(methods[name], file))
     if empty := [name for name, found in calls.items() if not found]:
         raise ExportError(f"{empty[0]} has no sample; give one as --sample {empty[0]}=FILE")
     return calls
 
 
-def _sample(signature: Any, path: Path) -> dict[str, Any]:
-    args, kwargs = signature.arguments(arrays.read_inputs(signature, [str(path)]))
-    return {**dict(zip(signature.calling.positional, args, strict=True)), **kwargs}
+def _calls(program: Program, path: Path) -> list[dict[str, Any]]:
+    """Return the arguments of each call in a file or a folder."""
+    signature, calls = program.signature, []
+    for file in answers.sample_files(path, program):
+        for inputs in answers.sample_inputs(file, program):
+            args, kwargs = signature.arguments(inputs)
+            calls.append({**dict(zip(signature.calling.positional, args, strict=True)), **kwargs})
+    return calls
+
+
+def unpack(artifact: Path, output: Path, replace: bool) -> None:
+    for path in files.unpack(artifact, output, replace=replace):
+        click.echo(path)
 
 
 def inspect(artifact: Path, as_json: bool) -> None:
@@ -139,7 +150,7 @@ def inspect(artifact: Path, as_json: bool) -> None:
 
 def _picked(loaded: Program | Methods | TFLiteModel, signature: str | None) -> Program | TFLiteModel:
     if signature is None:
-        return next(iter(loaded.values())) if isinstance(loaded, Methods) else loaded
+        return next(iter(loaded.values())) if isinstance(loaded, Mapping) else loaded
     if isinstance(loaded, Program):
         raise ExportError("only a .tflite file or a bundle of methods has signatures to choose from")
     return loaded[signature]
@@ -152,21 +163,42 @@ def run(
     signature: str | None,
     state_file: Path | None,
     accelerator: str,
+    as_json: bool,
+    rate: int | None,
+    **options: Any,
 ) -> None:
+    """`options` are those of `predict`."""
     sources = [artifact, *(arrays.name_and_file(text)[1] for text in inputs)]
+    kind = None
     if output:
         require_apart(output, sources)
-        checked_format(output, NPZ, NPY)
+        kind = checked_format(output, NPZ, NPY, *drawing.PICTURES)
     if state_file:
         require_apart(state_file, sources)
         if output and NPZ.target(state_file) == Path(os.path.realpath(user_path(output))):
             raise ExportError("--state-file and --output must be different files")
         checked_format(state_file, NPZ)
-    loaded = _picked(load_artifact(artifact, accelerator), signature)
+    are_arrays = bool(inputs) and all(map(arrays.names_arrays, inputs))
+    whole = (load_artifact if are_arrays else load_signatures)(artifact, accelerator)
+    if not are_arrays and not signature and text_commands.is_for_generation(whole):
+        given_flags = {**options, "output": output, "state_file": state_file, "rate": rate}
+        if flag := flags.first_given(given_flags):
+            raise ExportError(f"{flag} is not for generation; hlo-export generate has the options for that")
+        text_commands.answer(whole, inputs, as_json)
+        return
+    loaded = _picked(whole, signature)
+    if loaded.signature.task and not are_arrays:
+        if flag := flags.first_given({"state_file": state_file, "rate": rate}):
+            raise ExportError(f"{flag} is not for {loaded.signature.task.name}")
+        answers.run(loaded, inputs, output, kind, as_json, **options)
+        return
+    if kind in drawing.PICTURES or flags.first_given(options):
+        what = flags.first_given(options) or "drawing"
+        raise ExportError(f"{what} needs an artifact from export --task, and a picture or a text to run on")
     if state_file and user_path(state_file).exists():
         loaded.load_state(arrays.read_state(state_file, loaded.current_state()))
     levels = loaded.stored_signature.inputs if isinstance(loaded, TFLiteModel) else ()
-    given = arrays.read_inputs(loaded.signature, inputs, levels)
+    given = arrays.read_inputs(loaded.signature, inputs, levels, rate)
     with progress("Running"):
         outputs = arrays.named_outputs(loaded.signature, loaded.run(*given))
     if output:
@@ -175,9 +207,8 @@ def run(
         arrays.write_outputs(
             state_file, {name: arrays.storable(x) for name, x in loaded.current_state().items()}
         )
+    if as_json:
+        click.echo(json.dumps({name: array.tolist() for name, array in outputs.items()}, default=str))
+        return
     for name, array in outputs.items():
-        line = f"{name}: {array.dtype}{list(array.shape)}"
-        if not output:
-            first = [f"{value:.5g}" for value in array.flat[:6]]
-            line += f" = {', '.join(first if array.size <= 6 else [*first, '...'])}"
-        click.echo(line)
+        click.echo(f"{name}: {array.dtype}{list(array.shape)}" if output else arrays.preview(name, array))

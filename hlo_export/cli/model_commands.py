@@ -14,7 +14,7 @@ import hlo_export
 from hlo_export.artifacts.bundle import BUNDLE
 from hlo_export.artifacts.loading import load_artifact
 from hlo_export.artifacts.methods import Methods
-from hlo_export.cli import embedding, flags, tasks
+from hlo_export.cli import embedding, flags, tasks, text_tasks
 from hlo_export.cli.console import progress
 from hlo_export.cli.file_commands import convert_to_file, converted
 from hlo_export.cli.methods import exported_methods, owner_of
@@ -28,6 +28,7 @@ from hlo_export.generation import folders, litertlm
 from hlo_export.interface.atomic import atomic_file
 from hlo_export.interface.formats import BYTECODE, LITERTLM, TEXT, TFLITE, Format
 from hlo_export.saved_model import SAVED_MODEL
+from hlo_export.tasks import heads
 from lowering.library.extras import optional
 
 
@@ -46,9 +47,13 @@ def export(
     task: str | None,
     max_length: int | None,
     prepared_text: bool,
+    threshold: float | None,
+    labels: Path | None,
     **conversion: Any,
 ) -> None:
-    inputs, values = parse_inputs(shapes, dims), parse_constants(constants)
+    may_have_task = not (shapes or constants or methods) and task not in ("generation", "embedding")
+    sides = tasks.sides(dims) if may_have_task else {}
+    inputs, values = parse_inputs(shapes, () if sides or task else dims), parse_constants(constants)
     folder = folders.GENERATION_FOLDER if task == "generation" else BUNDLE
     kind = checked_format(output, folder, TFLITE, LITERTLM, SAVED_MODEL, BYTECODE, TEXT)
     if kind not in (TFLITE, LITERTLM) and (flag := flags.first_given(conversion)):
@@ -60,7 +65,7 @@ def export(
     quantization.mode_of(conversion["quantize"], target, has_samples=bool(conversion["samples"]))
     flags.parse_buckets(conversion["buckets"])
     task = task or ("generation" if kind is LITERTLM else None)
-    _require_fit(task, kind, bool(shapes or dims or constants), max_length)
+    _require_fit(task, kind, bool(shapes or (dims and not sides) or constants), max_length)
     if methods and task:
         raise ExportError("a task has its own methods; leave out --method")
     if len(set(methods)) > 1 and kind in (TEXT, BYTECODE):
@@ -68,7 +73,13 @@ def export(
     if prepared_text and task != "embedding":
         raise ExportError("--prepared-text is for --task embedding")
     with progress("Loading the model"):
-        loaded = load_source(source, model_class, weights)
+        loaded = load_source(source, model_class, weights, heads.auto_class(task))
+    if not task and may_have_task and (kind is TFLITE or sides):
+        task = tasks.implied(loaded, is_needed=target is targets.MEDIAPIPE)
+    if task in (None, "generation", "embedding"):
+        parse_inputs(shapes, dims)  # no task takes the Dims after all
+        if flag := flags.first_given({"threshold": threshold is not None, "labels": labels}):
+            raise ExportError(f"{flag} is for a --task that has classes")
     loaded.constants = values
     checkpoint = os.path.expanduser(source if os.path.exists(source) else source.strip())
     if task == "generation":
@@ -79,9 +90,14 @@ def export(
         if not prepared_text:
             embedding.require_plain_text(checkpoint)
         with progress("Exporting"):
-            program = tasks.for_embedding(checkpoint, loaded, max_length, dynamism)
+            program = text_tasks.for_embedding(checkpoint, loaded, max_length, dynamism)
+    elif task:
+        options = {"max_length": max_length, "threshold": threshold, "dynamism": dynamism, **sides}
+        program = tasks.exported(loaded, task, labels, target=target.name, **options)
     elif methods:
         program = exported_methods(loaded, methods, inputs, dynamism)
+        if inputs:
+            program = Methods({name: tasks.opened(each, loaded) for name, each in program.items()})
         program = program[methods[0]] if kind in (TEXT, BYTECODE) else program
     else:
         program = _exported(loaded, inputs, dynamism=dynamism, trust_small_sizes=trust_small_sizes)
@@ -107,11 +123,13 @@ def export(
 
 def _require_fit(task: str | None, kind: Format, has_shapes: bool, max_length: int | None) -> None:
     if task and has_shapes:
-        raise ExportError("a task has its own shapes; in place of --shape and --dim, give --max-length")
+        raise ExportError(
+            "a task has its own shapes; "
+            "in place of --shape and --dim, give --max-length, or for pictures --dim height and width"
+        )
     if max_length and not task:
         raise ExportError("--max-length is for --task; give other ranges with --dim")
-    unfit = {"generation": (TEXT, BYTECODE, SAVED_MODEL), "embedding": (LITERTLM,)}
-    if task and kind in unfit[task]:
+    if task and kind in ((TEXT, BYTECODE, SAVED_MODEL) if task == "generation" else (LITERTLM,)):
         raise ExportError(f"{kind.name} cannot hold a model for {task}; name a .tflite file or a folder")
 
 
@@ -126,7 +144,7 @@ def _exported(loaded: LoadedModel, inputs: Any, **options: Any) -> Any:
     with progress("Exporting"):
         program = hlo_export.export_to_stablehlo(loaded.model, args, kwargs, dynamic_shapes=axes, **options)
     loaded.require_trained(program.polymorphic.weights)
-    return program
+    return tasks.opened(program, loaded) if inputs else program
 
 
 def _export_for_generation(
@@ -138,11 +156,11 @@ def _export_for_generation(
     verify: bool,
     conversion: Any,
 ) -> None:
-    processor = tasks.processor_of(checkpoint, loaded)
+    processor = text_tasks.processor_of(checkpoint, loaded)
     if kind is LITERTLM:
         litertlm.require_packable(loaded.model.model, processor)
     with progress("Exporting"):
-        programs = tasks.for_generation(loaded, max_length)
+        programs = text_tasks.for_generation(loaded, max_length)
     if kind is LITERTLM:
         model = converted(
             litertlm.signatures(programs, conversion["target"] in ("gpu", "web")), verify=verify, **conversion
@@ -150,7 +168,7 @@ def _export_for_generation(
         with progress("Saving"):
             litertlm.save(model, processor, output)
         return
-    programs = tasks.with_tokenizer(programs, loaded, processor)
+    programs = text_tasks.with_tokenizer(programs, loaded, processor)
     if kind is TFLITE:
         convert_to_file(programs, output, verify=verify, **conversion)
         return
@@ -190,9 +208,11 @@ def verify(
     as_json: bool,
 ) -> None:
     loaded = load_artifact(artifact, accelerator)
-    with progress("Loading the model"):
-        model = load_source(source, model_class, weights).model
     first = next(iter(loaded.values())) if isinstance(loaded, Methods) else loaded
+    task = first.signature.task
+    with progress("Loading the model"):
+        found = load_source(source, model_class, weights, heads.auto_class(task.name if task else None))
+    model = tasks.module_of(found, task) if task else found.model
     model = owner_of(model) if first.signature.method else model
     try:
         with progress("Verifying"):

@@ -18,5 +18,5 @@ def require_apart(output: Path, inputs: Iterable[Path]) -> None:
     """An input may be of the output's own format, which a save would otherwise replace."""
     target = user_path(output)
     for source in map(user_path, inputs):
-        if target.exists() and source.exists() and os.path.samefile(target, source):
+        if os.path.exists(target) and os.path.exists(source) and os.path.samefile(target, source):
             raise SaveError(f"{output} is also an input, so it is left alone; choose another path")

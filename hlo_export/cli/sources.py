@@ -1,6 +1,5 @@
 """Loading the model that a command line names."""
 
-import contextlib
 import functools
 import importlib
 import importlib.util
@@ -11,7 +10,7 @@ import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,19 +20,14 @@ from torch.export import ExportedProgram
 
 from hlo_export.capture.examples import ExampleSizes
 from hlo_export.capture.torchscript.arguments import signature_of
-from hlo_export.cli import libraries
+from hlo_export.checkpoints import hugging_face, libraries
+from hlo_export.checkpoints.checkpoint import Checkpoint, seeded
 from hlo_export.cli.shapes import TypedInput
 from hlo_export.errors import ExportError, FormatError
 
 _CALLABLE = re.compile(r"(.+):\s*([^\W\d][\w.]*)")
 _HOLDS_INTEGERS = re.compile(r"(^|_)(ids|attention_mask|tokens|labels|positions?)$")
 _FILE_SUFFIXES = (".pt", ".pth", ".jit", ".torchscript")
-_MOST_NAMED = 6
-# What stock checkpoints carry and their own class never reads: heads of pretraining, and former buffers.
-_USUAL_SURPLUS = re.compile(
-    r"(^|\.)(pooler|seq_relationship|cls\.predictions)\."
-    r"|\.(version|num_batches_tracked|_float_tensor|position_ids|inv_freq|masked_bias|(attn|attention)\.bias)$"
-)
 
 
 @dataclass
@@ -41,16 +35,12 @@ class LoadedModel:
     model: Any
     args: tuple[Any, ...] | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
-    untrained: set[str] = field(default_factory=set)  # the weights that its checkpoint lacks
+    checkpoint: Checkpoint | None = None  # if it is a library's
     constants: dict[str, Any] = field(default_factory=dict)  # the arguments from --arg
 
     def require_trained(self, used: Collection[str]) -> None:
-        """Many checkpoints lack a weight that only training reads, so only those in use count."""
-        if random := {name for name in self.untrained if f"model.{name}" in used}:
-            raise ExportError(
-                f"the checkpoint lacks {_some(random)}, which would be exported with random values\n"
-                "  fix: give --model-class the class that it was trained as, or fine-tune it first"
-            )
+        if self.checkpoint:
+            self.checkpoint.require_trained(used)
 
     @property
     def needs_shapes(self) -> bool:
@@ -89,13 +79,13 @@ class LoadedModel:
         return (), {name: named[name] for name in order}, shapes
 
 
-def load_source(text: str, model_class: str | None, weights: str | None) -> LoadedModel:
+def load_source(
+    text: str, model_class: str | None, weights: str | None, default_class: str | None = None
+) -> LoadedModel:
     text = text.strip() if not os.path.exists(text) else text
     path = Path(text).expanduser()
-    library, _, name = (part.strip() for part in text.partition(":"))
-    if name and not path.exists() and libraries.names_a_model(library.lower(), name):
-        with _seeded():
-            return LoadedModel(libraries.build(library.lower(), name, weights).eval())
+    if not path.exists() and (checkpoint := libraries.load(text, weights)):
+        return LoadedModel(checkpoint.model, checkpoint=checkpoint)
     if weights:
         raise ExportError("--weights is for a model that is named as torchvision:NAME or timm:NAME")
     if path.suffix.lower() == ".pt2":
@@ -111,15 +101,8 @@ def load_source(text: str, model_class: str | None, weights: str | None) -> Load
             f"{text} is no .pt2 file and no TorchScript; for Python code, or a checkpoint that needs it, "
             "name what makes the model, as in nets.py:build"
         )
-    return _from_transformers(str(path) if path.is_dir() else text, model_class)
-
-
-@contextlib.contextmanager
-def _seeded() -> Iterator[None]:
-    """So that `verify` builds the same model as `export` did."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        yield
+    checkpoint = hugging_face.load(str(path) if path.is_dir() else text, model_class, default_class)
+    return LoadedModel(TensorsOnly(checkpoint.model).eval(), checkpoint=checkpoint)
 
 
 def _exported_program(path: Path) -> ExportedProgram:
@@ -170,7 +153,7 @@ def _from_code(where: str, name: str) -> LoadedModel:
         found = operator.attrgetter(name)(module)
     except (ImportError, AttributeError) as error:
         raise ExportError(f"cannot load {where}:{name}: {error}") from error
-    with _seeded():
+    with seeded():
         made = found if isinstance(found, torch.nn.Module | ExportedProgram | tuple) else found()
     model, *example = made if isinstance(made, tuple) and made else (made,)
     if not isinstance(model, torch.nn.Module | ExportedProgram) or len(example) > 2:
@@ -209,59 +192,3 @@ class TensorsOnly(torch.nn.Module):
             raise TypeError(f"there is no input {min(unknown)!r}; the model takes {', '.join(takes)}")
         outputs = self.model(**inputs, **({"use_cache": False} if "use_cache" in takes else {}))
         return {name: value for name, value in outputs.items() if isinstance(value, torch.Tensor)}
-
-
-def _from_transformers(name: str, model_class: str | None) -> LoadedModel:
-    try:
-        import transformers
-    except ImportError:
-        raise ExportError(
-            f"{name} is no .pt2 file or module:callable; a Hugging Face model needs: pip install transformers"
-        ) from None
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 56):  # it would not take `dtype`
-        raise ExportError(f"transformers is {transformers.__version__}: pip install 'transformers>=4.56'")
-    if model_class and not hasattr(transformers, model_class):
-        raise ExportError(f"transformers has no class {model_class}")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        wanted = model_class or (config.architectures or ["AutoModel"])[0]
-        own: Any = getattr(transformers, wanted, None)
-        loader = own if hasattr(own, "from_pretrained") else transformers.AutoModel
-        with _seeded():
-            model, report = loader.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-    except (OSError, ValueError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ExportError(f"cannot load {name} as a Hugging Face model id or folder: {reason}") from error
-    if not model_class:
-        _require_its_own_class(config, type(model).__name__, report["unexpected_keys"])
-    return LoadedModel(TensorsOnly(model).eval(), untrained=set(report["missing_keys"]))
-
-
-def _require_its_own_class(config: Any, built: str, surplus: Collection[str]) -> None:
-    """Raise an error if the checkpoint shows that it was made for another model than `built`."""
-    named = (config.architectures or [None])[0]
-    if named == built:
-        surplus = [key for key in surplus if not _USUAL_SURPLUS.search(key)]
-    classes = getattr(config, "auto_map", None) or {}
-    own_code = sorted({code for kind, code in classes.items() if kind.startswith("AutoModel")})
-    choice = f"give --model-class {built} to export it all the same"
-    if own_code:
-        problem = f"the checkpoint has its own code, {_some(own_code)}, which may differ from {built}"
-    elif not surplus:
-        return
-    elif named == built:
-        problem = f"{built} would drop {_some(surplus)}, so the checkpoint may be another model's"
-    else:
-        cause = f"transformers has no class {named}" if named else "the checkpoint's config names no class"
-        problem, choice = (
-            f"{cause}, and {built} would drop {_some(surplus)}",
-            "name a class with --model-class",
-        )
-    raise ExportError(f"{problem}\n  fix: {choice}, or build the model in Python, as in nets.py:build")
-
-
-def _some(names: Iterable[str]) -> str:
-    first, rest = sorted(names)[:_MOST_NAMED], sorted(names)[_MOST_NAMED:]
-    return ", ".join(first) + (f" and {len(rest)} more" if rest else "")

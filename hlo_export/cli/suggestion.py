@@ -79,7 +79,7 @@ def _guesses(source: LoadedModel) -> Iterator[_Flags]:
         yield shapes, {**dims, "height": span, "width": span}
         if not any(sides in text for text in shapes.values()):
             return
-    yield {name: sizes_of(name, _native_sides(inner, config)) for name in names}, dims
+    yield {name: sizes_of(name, "{},{}".format(*stated_size(inner))) for name in names}, dims
 
 
 def _input_names(model: nn.Module) -> list[str]:
@@ -133,7 +133,9 @@ def _unscripted(layer: nn.Module) -> nn.Module:
     return kind(weight.shape[1], 1, *weight.shape[2:3], device="meta")
 
 
-def _native_sides(model: nn.Module, config: Any) -> str:
+def stated_size(model: nn.Module) -> tuple[int, int]:
+    """Return the height and width that a model says it was trained on, or else the usual ones."""
+    config = getattr(model, "config", None)
     size = getattr(model, "pretrained_cfg", {}).get("input_size") or getattr(model, "image_size", None)
-    size = size or getattr(getattr(config, "vision_config", config), "image_size", _USUAL_SIDE)
-    return f"{size},{size}" if isinstance(size, int) else f"{size[-2]},{size[-1]}"
+    size = size or getattr(getattr(config, "vision_config", config), "image_size", None) or _USUAL_SIDE
+    return (size, size) if isinstance(size, int) else (size[-2], size[-1])

@@ -13,7 +13,8 @@ def _signature_json(signature: Signature) -> dict[str, Any]:
     data = signature.to_json()
     dims = [{key: dim[key] for key in ("name", "min", "max")} for dim in data["dims"]]
     tensors = {key: data[key] for key in ("inputs", "state", "outputs", "requirements")}
-    return {**tensors, "dims": dims, "limits": signature.coverage.to_json()["limits"]}
+    task = {"task": signature.task.name, "labels": signature.task.labels} if signature.task else {}
+    return {**task, **tensors, "dims": dims, "limits": signature.coverage.to_json()["limits"]}
 
 
 def _contents(program: Program) -> tuple[dict[str, int], dict[str, int]]:
@@ -37,10 +38,10 @@ def to_json(artifact: Program | TFLiteModel) -> dict[str, Any]:
 
 
 def _section(title: str, entries: Any) -> list[str]:
-    return [f"{title}:", *(f"  {_printable(str(entry))}" for entry in entries)] if entries else []
+    return [f"{title}:", *(f"  {printable(str(entry))}" for entry in entries)] if entries else []
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A name from a file must not be able to steer the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
@@ -48,7 +49,12 @@ def _printable(text: str) -> str:
 def _signature_lines(signature: Signature) -> list[str]:
     sizes = signature.sizes
     dims = [f"{dim} (from values)" if dim.value_dependent else str(dim) for dim in sizes.dims.values()]
-    lines = _section("inputs", signature.inputs) + _section("state", signature.state)
+    lines = []
+    if task := signature.task:
+        lines.append(
+            printable(f"task: {task.name}" + (f", {len(task.labels)} labels" if task.labels else ""))
+        )
+    lines += _section("inputs", signature.inputs) + _section("state", signature.state)
     lines += _section("outputs", signature.outputs)
     return lines + _section("dims", dims + [format_condition(each.condition) for each in sizes.requirements])
 
@@ -64,4 +70,4 @@ def to_text(artifact: Program | TFLiteModel) -> str:
     lines = []
     for name, signature in artifact.signatures.items():
         lines += [f"TFLite, signature {name}", *_signature_lines(signature)]
-    return "\n".join([*lines, *map(_printable, str(artifact.report()).splitlines())])
+    return "\n".join([*lines, *map(printable, str(artifact.report()).splitlines())])

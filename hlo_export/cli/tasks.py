@@ -1,76 +1,88 @@
-"""`export --task`: a Hugging Face checkpoint as what it was trained for."""
+"""`export --task` for pictures and classes, and what else the command takes from a checkpoint's processor."""
 
-import dataclasses
-import tempfile
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch.export import Dim
+import click
 
-import hlo_export
+from hlo_export.artifacts.opening import opening_at
 from hlo_export.artifacts.program import Program
-from hlo_export.cli.embedding import Embedder, longest_text
-from hlo_export.cli.sources import LoadedModel, TensorsOnly
+from hlo_export.checkpoints.checkpoint import Checkpoint
+from hlo_export.cli import flags
+from hlo_export.cli.console import progress
+from hlo_export.cli.embedding import Embedder
+from hlo_export.cli.sources import LoadedModel
+from hlo_export.cli.suggestion import stated_size
 from hlo_export.errors import ExportError
-from hlo_export.generation import contract, exporting
-from lowering.library.extras import optional
-
-_USUAL_LENGTH = 2048  # tokens
-_MOST_TEXTS = 256  # in one batch
-
-
-def _stock(loaded: LoadedModel) -> Any:
-    if not isinstance(loaded.model, TensorsOnly):
-        raise ExportError("a task needs a Hugging Face model id or folder")
-    return loaded.model.model
+from hlo_export.interface.formats import user_path
+from hlo_export.interface.task import EMBEDDING, IMAGE_TASKS, Task
+from hlo_export.tasks import exporting, heads, media, texts
+from hlo_export.tasks.processing import processing_of
 
 
-def processor_of(checkpoint: str, loaded: LoadedModel) -> Any:
-    """Its tokenizer, or for speech the processor that holds one."""
-    transformers, takes_text = (
-        optional("transformers", "generation"),
-        _stock(loaded).main_input_name == "input_ids",
-    )
+def sides(dims: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """Return the ranges of a picture's sides, if those are all that --dim gives."""
+    if not flags.by_name("--dim", dims, "NAME=MIN:MAX").keys() <= {"height", "width"}:
+        return {}
+    ranges = flags.parse_ranges(dims)
+    return {name: (dim.min or 1, dim.max or exporting.SIDES[1]) for name, dim in ranges.items()}
+
+
+def _checkpoint(loaded: LoadedModel) -> Checkpoint:
+    return loaded.checkpoint or Checkpoint(loaded.model)
+
+
+def implied(loaded: LoadedModel, is_needed: bool) -> str | None:
+    """Return the task of a trained checkpoint that has all that its task needs."""
+    checkpoint = _checkpoint(loaded)
+    task = heads.task_of(checkpoint.model)
+    if task is None or is_needed:
+        return task
+    if loaded.checkpoint is None or checkpoint.is_random:
+        return None
     try:
-        kind = transformers.AutoTokenizer if takes_text else transformers.AutoProcessor
-        return kind.from_pretrained(checkpoint, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ExportError(f"cannot load the tokenizer of {checkpoint}: {reason}") from error
+        if task in IMAGE_TASKS:
+            processing_of(checkpoint.model, checkpoint.weights)
+        else:
+            texts.tokenizer_of(checkpoint.model)
+    except ExportError:
+        return None
+    click.echo(f"Exporting for --task {task}. With --shape, the file would hold the model alone.", err=True)
+    return task
 
 
-def for_generation(loaded: LoadedModel, max_length: int | None) -> dict[str, Program]:
-    model = _stock(loaded)
-    if max_length is None:
-        max_length = min(_USUAL_LENGTH, exporting.longest(model) or _USUAL_LENGTH)
-    programs = hlo_export.export_for_generation(model, max_length=max_length)
-    loaded.require_trained({name for program in programs.values() for name in program.polymorphic.weights})
-    return programs
+def exported(loaded: LoadedModel, task: str, labels: Path | None, **options: Any) -> Program:
+    names = None
+    if labels:
+        names = [line.strip() for line in media.text(user_path(labels)).strip().split("\n")]
+    with progress("Exporting"):
+        return exporting.export_for_task(_checkpoint(loaded), task, labels=names, **options)
 
 
-def with_tokenizer(
-    programs: Mapping[str, Program], loaded: LoadedModel, processor: Any
-) -> dict[str, Program]:
-    """So that `hlo-export generate` needs nothing but the artifact."""
-    with tempfile.TemporaryDirectory() as temporary:
-        processor.save_pretrained(temporary)
-        _stock(loaded).generation_config.to_json_file(Path(temporary) / "generation_config.json")
-        texts = (
-            file for file in sorted(Path(temporary).iterdir()) if file.suffix in (".json", ".jinja", ".txt")
-        )
-        files = {file.name: file.read_text("utf-8") for file in texts}
-    decode = programs[contract.DECODE]
-    notes = dataclasses.replace(contract.Notes.of(decode.signature), files=files)
-    return {**programs, contract.DECODE: Program(notes.attached_to(decode.polymorphic), origin=decode.origin)}
+def module_of(loaded: LoadedModel, task: Task) -> Any:
+    """Return the model with the processing that an artifact for `task` holds."""
+    checkpoint = _checkpoint(loaded)
+    if task.name == EMBEDDING and heads.library_of(checkpoint.model) == "transformers":
+        return Embedder(checkpoint.model, checkpoint.model.name_or_path).eval()
+    if heads.task_of(checkpoint.model) == task.name:
+        return exporting.module_of(checkpoint, task)
+    if loaded.checkpoint:
+        raise ExportError(f"the artifact is for {task.name}, and {type(checkpoint.model).__name__} is not")
+    return loaded.model  # the user's own, which may do the processing itself
 
 
-def for_embedding(checkpoint: str, loaded: LoadedModel, max_length: int | None, dynamism: str) -> Program:
-    embedder = Embedder(model := _stock(loaded), checkpoint).eval()
-    most = longest_text(model, checkpoint, max_length)
-    axes = {0: Dim("batch", min=1, max=_MOST_TEXTS), 1: Dim("tokens", min=1, max=most)}
-    program = hlo_export.export_to_stablehlo(
-        embedder, embedder.example(), dynamic_shapes=(axes, axes), dynamism=dynamism
-    )
-    loaded.require_trained(program.polymorphic.weights)
-    return program
+def opened(program: Program, loaded: LoadedModel) -> Program:
+    """The example from --shape is made up. A file should open with a batch of 1, at its own size."""
+    ranks = {place: len(spec.shape) for place, spec in enumerate(program.signature.inputs)}
+    program = opening_at(program, {(place, 0): 1 for place, rank in ranks.items() if rank > 1})
+    images = [place for place, rank in ranks.items() if rank == 4]
+    if not images or not loaded.checkpoint:
+        return program
+    model = loaded.checkpoint.model
+    size = stated_size(model)
+    if heads.task_of(model) in IMAGE_TASKS:
+        with contextlib.suppress(ExportError):
+            size = processing_of(model, loaded.checkpoint.weights).own_size(model)
+    return opening_at(program, {(place, 2 + axis): size[axis] for place in images for axis in (0, 1)})

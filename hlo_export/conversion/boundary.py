@@ -7,6 +7,7 @@ import numpy as np
 
 from hlo_export.conversion.options import Names
 from hlo_export.errors import ExportError
+from hlo_export.interface.task import Task
 from lowering.ir import Builder, Module, Parameters, Results, Tensor, dtypes
 from lowering.passes.rewriter import Rewriter
 
@@ -45,6 +46,8 @@ def adapted(module: Module, *, channels_last: bool | Collection[str], narrow: bo
     `channels_last` names the ports to transpose, or is True for all that have four axes. With `narrow`,
     every port of 64 bits gets 32.
     """
+    if channels_last and (task := Task.of(module)) and task.takes_pictures:
+        channels_last = False  # they are already
     if not (channels_last or narrow):
         return module
     b = Builder(module.sizes)

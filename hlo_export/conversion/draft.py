@@ -26,7 +26,8 @@ class Draft:
             key: replace(entry, main=mains.get(key, entry.main)) for key, entry in self.entries.items()
         }
         with stage("write", level=logging.DEBUG):
-            return TemporaryFile(tables.build_model(entries, self.description.to_metadata()))
+            model = tables.build_model(entries, self.description.to_metadata())
+            return TemporaryFile(model, self.description.files())
 
 
 def draft_for(target: Target, units: Mapping[str, Unit]) -> Draft:

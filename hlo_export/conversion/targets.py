@@ -5,7 +5,7 @@ The writer of the file ends every target with `guard_shared_memory`, so that non
 
 from dataclasses import replace
 
-from hlo_export.conversion import gpu, late_shapes, passes, quantization
+from hlo_export.conversion import gpu, late_shapes, mediapipe, passes, quantization
 from hlo_export.conversion.unit import Target
 from hlo_export.errors import ExportError
 from lowering.tflite import profiles
@@ -44,6 +44,16 @@ LITERT_TORCH = replace(
     implied_options={"state": "variables"},
 )
 
+# MediaPipe Tasks runs it on LiteRT's CPU. The program's task gives it the metadata.
+MEDIAPIPE = replace(
+    CPU,
+    name="mediapipe",
+    boundary_passes=(mediapipe.require_its_program, *CPU.boundary_passes),
+    subgraph_passes=(*CPU.subgraph_passes, mediapipe.require_one_subgraph),
+    implied_options={"fixed_size": True},
+    own_options=("keep_float",),
+)
+
 _FOR_ACCELERATORS = {"narrow": True, "keep_nan": False, "fixed_size": True}
 
 GPU = replace(
@@ -78,7 +88,7 @@ INTEGER = replace(
     refused_modes=quantization.NOT_ON_INTEGERS,
 )
 
-TARGETS = {target.name: target for target in (CPU, GPU, WEB, INTEGER)}
+TARGETS = {target.name: target for target in (CPU, GPU, WEB, INTEGER, MEDIAPIPE)}
 
 
 def target_named(name: object) -> Target:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import threading
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,8 +28,8 @@ def _remove(file: BinaryIO, path: Path, owner: int) -> None:
 class TemporaryFile(StoredFile):
     """A conversion's result, which stays on disk so that the weights are not in memory twice."""
 
-    def __init__(self, model: Any) -> None:
-        """Write a `ModelT`. Later changes to the weights that it came from do not reach the file."""
+    def __init__(self, model: Any, files: Mapping[str, bytes] = {}) -> None:
+        """Write a `ModelT`, with `files` behind it. Later changes to its weights do not reach the file."""
         versions.stamp(model)
         self._lock = threading.Lock()
         try:
@@ -36,7 +37,7 @@ class TemporaryFile(StoredFile):
             self.path = Path(self.name)
             self._file = os.fdopen(handle, "r+b")
             weakref.finalize(self, _remove, self._file, self.path, os.getpid())
-            container.write(model, self._file)
+            container.write(model, self._file, files)
         except OSError as error:
             raise SaveError(
                 f"cannot write to {tempfile.gettempdir()}: {error.strerror}; set TMPDIR"

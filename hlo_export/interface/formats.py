@@ -53,7 +53,7 @@ class Format:
         suffix = suffix_of(path)
         opening = f"cannot write {self.name} to {os.fspath(path)}"
         ending = f"end the name with {self.suffix}" if self.suffix else "leave out the suffix"
-        if suffix in _OTHER_SUFFIXES:
+        if suffix in _OTHER_SUFFIXES and suffix != self.suffix:
             raise SaveError(f"{opening}: hlo-export writes no {suffix} files\n  fix: {ending}")
         if suffix in _OUR_SUFFIXES and suffix != self.suffix:
             raise SaveError(

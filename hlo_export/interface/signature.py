@@ -11,6 +11,7 @@ import numpy as np
 from hlo_export.errors import FormatError, ShapeError
 from hlo_export.interface import nesting
 from hlo_export.interface.coverage import Coverage, Limit
+from hlo_export.interface.task import Task
 from lowering.ir import Calling, Module, Ports, Tensor, dtypes
 from lowering.ir.paths import portable_sizes
 from shape_inference import Shape, SizeEnv, evaluate, format_shape, parse_shape
@@ -72,6 +73,7 @@ class Signature:
     coverage: Coverage = field(default_factory=Coverage)
     generation: str = field(default="", repr=False)
     method: str = ""
+    task: Task | None = field(default=None, repr=False)
 
     @property
     def limits(self) -> Sequence[Limit]:
@@ -96,6 +98,7 @@ class Signature:
             coverage,
             module.metadata.get(GENERATION, ""),
             module.metadata.get(METHOD, ""),
+            Task.of(module),
         )
 
     @functools.cached_property
@@ -110,8 +113,9 @@ class Signature:
         tensors = {key: [spec.to_json() for spec in getattr(self, key)] for key in _GROUPS}
         coverage = {"coverage": self.coverage.to_json()} if self.coverage else {}
         notes = {key: text for key, text in ((GENERATION, self.generation), (METHOD, self.method)) if text}
+        task = {"task": self.task.to_json()} if self.task else {}
         sizes = portable_sizes(self.sizes).to_json()
-        return {**sizes, **tensors, "calling": self.calling.to_json(), **coverage, **notes}
+        return {**sizes, **tensors, "calling": self.calling.to_json(), **coverage, **notes, **task}
 
     @classmethod
     def from_json(cls, data: Any) -> "Signature":
@@ -128,6 +132,7 @@ class Signature:
                 Coverage.from_json(data.get("coverage")),
                 str(data.get(GENERATION, "")),
                 str(data.get(METHOD, "")),
+                Task.from_json(data.get("task")),
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise FormatError(f"the signature is malformed: {error!r}") from error

@@ -9,12 +9,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from hlo_export.artifacts.tflite import mediapipe
 from hlo_export.artifacts.tflite.buckets import Buckets
 from hlo_export.errors import FormatError
 from hlo_export.interface.signature import Signature, TensorSpec
 from lowering.ir import FLOAT32, Parameters, Results
 from lowering.ir.names import claim
 from lowering.tflite import packages
+from lowering.tflite.file.container import STANDARD_METADATA
 from lowering.tflite.ir.grids import Grid
 
 _KEY = "hlo_export"
@@ -121,7 +123,25 @@ class Description:
             for index, array in enumerate(self.initial_state[name].values())
         }
         checks = {_CHECKS_KEY: np.frombuffer(self.checks, np.uint8)} if self.checks else {}
-        return {_KEY: np.frombuffer(text.encode(), np.uint8), **states, **checks}
+        metadata = {_KEY: np.frombuffer(text.encode(), np.uint8), **states, **checks}
+        task = next(iter(self.signatures.values())).task
+        if task and task.for_mediapipe:
+            metadata[STANDARD_METADATA] = np.frombuffer(mediapipe.metadata(task), np.uint8)
+        return metadata
+
+    def files(self) -> dict[str, bytes]:
+        """Return the labels and tokenizers, for the archive that follows the model."""
+        return {
+            self.file_name(key, name): contents
+            for key, signature in self.signatures.items()
+            if signature.task
+            for name, contents in signature.task.all_files().items()
+        }
+
+    def file_name(self, signature: str, name: str) -> str:
+        """Return the name in the archive. Those of all signatures but the first start with its number."""
+        number = list(self.signatures).index(signature)
+        return f"{number}.{name}" if number else name
 
     @property
     def _version(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import os
 import threading
@@ -78,7 +79,7 @@ class TFLiteModel(Artifact):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, threads: int = 1, accelerator: str = "cpu") -> TFLiteModel:
-        """Read a file that `save` wrote. Raises `FormatError` if any byte of it has changed.
+        """Read a file that `save` wrote. Raises `FormatError` if the model in it has changed.
 
         With `accelerator="gpu"`, every op runs on the GPU, or else this raises `ExportError`.
         """
@@ -90,6 +91,11 @@ class TFLiteModel(Artifact):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file, with its initial state. An earlier file stays whole if that fails."""
         self.file.save(path)
+
+    @functools.cached_property
+    def files(self) -> Mapping[str, bytes]:
+        """What is packed behind the model, such as its labels and its tokenizer, by name."""
+        return container.packed_files(self.file.contents(), self.file.name)
 
     @property
     def signatures(self) -> dict[str, Signature]:

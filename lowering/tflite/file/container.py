@@ -1,14 +1,19 @@
-"""The bytes of a file: the flatbuffer, then the buffers one by one, then a checksum.
+"""The bytes of a file: the flatbuffer, the buffers one by one, a checksum, and perhaps a zip archive.
 
 The flatbuffer is packed with placeholders for its buffers and patched once their places are known,
 so no more than one weight is ever copied at a time.
+
+A tool that adds metadata packs the flatbuffer anew, and drops the checksum of the bytes. So a second one, in
+a buffer, covers the tables and the buffers wherever they lie.
 """
 
+import io
 import mmap
 import os
 import struct
+import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,6 +23,8 @@ from lowering.tflite.file.tables import Pending, set_metadata
 from shape_inference import FormatError
 
 IDENTIFIER = b"TFL3"
+STANDARD_METADATA = "TFLITE_METADATA"  # other tools may replace it
+_CONTENT_MARK = b"hlo_export.checksum:"  # starts the last of our buffers, which ends with the second CRC-32
 _TRAILER = struct.Struct("<QI10s")  # the length and CRC-32 of all before it, then the mark
 _MARK = b"hlo-export"
 _CHUNK = 1 << 22
@@ -44,12 +51,59 @@ def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
             yield from _chunks(array[start : start + rows])
 
 
-def write(model: Any, file: BinaryIO) -> None:
+def write(model: Any, file: BinaryIO, files: Mapping[str, bytes] = {}) -> None:
     """Write a `ModelT`, which this uses up, to an empty file that is also open for reading."""
     sizes = [buffer.data.nbytes + 2 * _ALIGNMENT for buffer in model.buffers if buffer.data is not None]
     outside = sum(sizes) > _FLATBUFFER_LIMIT  # then a buffer is an offset and a size, and not a vector
     if outside:
         set_metadata(model, "buffer_location", b"outside flatbuffers")
+    model.buffers.append(_blank_checksum())
+    head, large = _head(model, outside)
+    file.write(head)
+    packed = packages.schema().Model.GetRootAs(head)
+    store = _Store(file)
+    checksum, replaceable = zlib.crc32(head), _buffers_named(model, STANDARD_METADATA)
+    for index, data in large.items():
+        array = _array(data)
+        place = store.add(array)
+        if index not in replaceable:
+            for chunk in _chunks(array):
+                checksum = zlib.crc32(chunk.data, checksum)
+        table = packed.Buffers(index)._tab
+        if outside:
+            struct.pack_into("<Q", head, table.Pos + table.Offset(_OFFSET_FIELD), place)
+        else:  # a vector is its length and then its bytes, anywhere after the field that points to it
+            field = table.Pos + table.Offset(_DATA_FIELD)
+            struct.pack_into("<I", head, field, place - 4 - field)
+    table = packed.Buffers(len(model.buffers) - 1)._tab
+    struct.pack_into("<I", head, table.Vector(table.Offset(_DATA_FIELD)) + len(_CONTENT_MARK), checksum)
+    file.write(bytes(_OVERREAD))
+    length = file.tell()
+    file.seek(0)
+    file.write(head)
+    file.write(_TRAILER.pack(length, _checksum(file, length), _MARK))
+    if files:
+        with zipfile.ZipFile(file, "w") as archive:  # not compressed, since MediaPipe reads it in place
+            for name, contents in files.items():
+                entry = zipfile.ZipInfo(name)
+                entry.external_attr = 0o644 << 16
+                archive.writestr(entry, contents)
+    file.flush()
+
+
+def _blank_checksum() -> Any:
+    return packages.schema().BufferT(data=np.frombuffer(_CONTENT_MARK + bytes(4), np.uint8))
+
+
+def _buffers_named(model: Any, name: str) -> list[int]:
+    return [entry.buffer for entry in model.metadata if entry.name in (name, name.encode())]
+
+
+def _head(model: Any, outside: bool) -> tuple[bytearray, dict[int, Any]]:
+    """Return the flatbuffer with placeholders, and the buffers that those stand for.
+
+    Saved files hold a checksum of this, so the same model must always give the same bytes.
+    """
     filled = {i: buffer for i, buffer in enumerate(model.buffers) if buffer.data is not None}
     large = {i: buffer.data for i, buffer in filled.items() if buffer.data.nbytes > _TINY}
     for index, buffer in filled.items():
@@ -61,24 +115,7 @@ def write(model: Any, file: BinaryIO) -> None:
             buffer.data = None
         else:
             buffer.data = np.zeros(1, np.uint8)
-    head = _pack(model)
-    file.write(head)
-    packed = packages.schema().Model.GetRootAs(head)
-    store = _Store(file)
-    for index, data in large.items():
-        place = store.add(_array(data))
-        table = packed.Buffers(index)._tab
-        if outside:
-            struct.pack_into("<Q", head, table.Pos + table.Offset(_OFFSET_FIELD), place)
-        else:  # a vector is its length and then its bytes, anywhere after the field that points to it
-            field = table.Pos + table.Offset(_DATA_FIELD)
-            struct.pack_into("<I", head, field, place - 4 - field)
-    file.write(bytes(_OVERREAD))
-    length = file.tell()
-    file.seek(0)
-    file.write(head)
-    file.write(_TRAILER.pack(length, _checksum(file, length), _MARK))
-    file.flush()
+    return _pack(model), large
 
 
 def _pack(model: Any) -> bytearray:
@@ -144,11 +181,74 @@ class ForeignFile(FormatError):
 
 
 def verify(contents: bytes | mmap.mmap, name: str) -> None:
-    """Check that every byte is as we wrote it, before any native code reads the file."""
+    """Check that the model is as we wrote it, before any native code reads the file.
+
+    Another tool may have added metadata, and files in the archive.
+    """
     if contents[4:8] != IDENTIFIER or len(contents) < _TRAILER.size:
         raise FormatError(f"{name} is not a .tflite file")
-    length, checksum, mark = _TRAILER.unpack(contents[-_TRAILER.size :])
-    if mark != _MARK:
+    files = packed_files(contents, name)
+    end = _end_of_trailer(contents)
+    if end is not None:
+        length, checksum, _ = _TRAILER.unpack(contents[end - _TRAILER.size : end])
+        if checksum != zlib.crc32(memoryview(contents)[:length]):
+            raise FormatError(f"{name} is damaged: its checksum does not match")
+        if end < len(contents) and not files:
+            raise FormatError(f"{name} is damaged: what follows the model is no whole zip archive")
+        return
+    is_whole = _is_whole_after_repacking(contents, has_archive=bool(files))
+    if is_whole is None and contents[-len(_MARK) :] != _MARK:
         raise ForeignFile(f"{name} is truncated, was changed by another tool, or is not from hlo-export")
-    if length != len(contents) - _TRAILER.size or checksum != zlib.crc32(memoryview(contents)[:length]):
+    if is_whole is None:
         raise FormatError(f"{name} is damaged: its checksum does not match")
+    if not is_whole:
+        raise ForeignFile(f"{name} is damaged, or another tool changed more than its metadata")
+
+
+def _end_of_trailer(contents: bytes | mmap.mmap) -> int | None:
+    """The mark is also found elsewhere, but only the trailer says where it lies."""
+    place = len(contents)
+    while (place := contents.rfind(_MARK, _TRAILER.size, place)) >= 0:
+        end = place + len(_MARK)
+        if _TRAILER.unpack(contents[end - _TRAILER.size : end])[0] == end - _TRAILER.size:
+            return end
+    return None
+
+
+def _is_whole_after_repacking(contents: bytes | mmap.mmap, has_archive: bool) -> bool | None:
+    """Return whether the file passes the second checksum, or None if it is no repacked one."""
+    if contents.find(_CONTENT_MARK) < 0:
+        return None
+    try:
+        model = packages.schema().ModelT.InitFromPackedBuf(contents)
+        starts = [
+            b"" if each.data is None else bytes(each.data[: len(_CONTENT_MARK)]) for each in model.buffers
+        ]
+        last = starts.index(_CONTENT_MARK)
+        if last == len(model.buffers) - 1 and not has_archive:
+            return None  # nothing was added, so it has only lost its end
+        (stated,) = struct.unpack("<I", model.buffers[last].data[len(_CONTENT_MARK) :])
+        model.buffers = [*model.buffers[:last], _blank_checksum()]
+        model.metadata = [entry for entry in model.metadata if entry.buffer <= last]
+        head, large = _head(model, outside=False)
+    except Exception:  # flatbuffers' readers fail in many ways
+        return None
+    checksum, replaceable = zlib.crc32(head), _buffers_named(model, STANDARD_METADATA)
+    for index, array in large.items():
+        if index not in replaceable:
+            checksum = zlib.crc32(array.data, checksum)
+    return checksum == stated
+
+
+def packed_files(contents: bytes | mmap.mmap, name: str) -> dict[str, bytes]:
+    """Return the files in the zip archive that follows the model, if there is one."""
+    if contents[-len(_MARK) :] == _MARK:
+        return {}
+    file = io.BytesIO(contents[:])
+    try:
+        if not zipfile.is_zipfile(file):
+            return {}
+        with zipfile.ZipFile(file) as archive:
+            return {each.filename: archive.read(each) for each in archive.infolist() if not each.is_dir()}
+    except Exception as error:  # as does zipfile
+        raise FormatError(f"{name} is damaged: its zip archive cannot be read: {error}") from error

@@ -5,7 +5,11 @@ import os
 import random
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
+import flatbuffers
+import numpy as np
 import pytest
 import torch
 from ai_edge_litert import schema_py_generated as schema
@@ -102,3 +106,64 @@ def test_without_the_extra_importing_works_and_converting_names_the_command():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install 'hlo-export[tflite]'" in done.stdout, done.stderr
+
+
+def annotate(path, edit=lambda model: None):
+    """As the standard populator does: it packs the flatbuffer anew, and appends an archive."""
+    model = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    model.metadata.append(schema.MetadataT(name="TFLITE_METADATA", buffer=len(model.buffers)))
+    model.buffers.append(schema.BufferT(data=np.arange(99, dtype=np.uint8)))
+    edit(model)
+    builder = flatbuffers.Builder(0)
+    builder.Finish(model.Pack(builder), b"TFL3")
+    path.write_bytes(builder.Output())
+    append_labels(path)
+
+
+def append_labels(path):
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("labels.txt", "ant\nbee")
+
+
+@pytest.mark.parametrize("add", [append_labels, annotate])
+@pytest.mark.parametrize("quantize", [None, "dynamic_int8", "weight_only_int4"])
+def test_a_file_opens_after_another_tool_added_metadata(tmp_path, add, quantize):
+    edge, (x,) = to_tflite(conv_net()[1], quantize=quantize), image(3, 9, 31)
+    edge.save(path := tmp_path / "model.tflite")
+    add(path)
+    loaded = TFLiteModel.load(path)
+    assert_close(loaded(x), edge(x))
+    assert loaded.files == {"labels.txt": b"ant\nbee"}
+
+
+@pytest.mark.parametrize(
+    ("fixture", "add"), [("model-v1.tflite", append_labels), ("two-checksums.tflite", annotate)]
+)
+def test_so_does_a_file_that_was_saved_earlier(tmp_path, fixture, add):
+    original = Path(__file__).parents[2] / "fixtures" / fixture
+    (path := tmp_path / fixture).write_bytes(original.read_bytes())
+    add(path)
+    assert str(TFLiteModel.load(path)) == str(TFLiteModel.load(original))
+
+
+def _change_a_weight(model):
+    largest = max(model.buffers, key=lambda buffer: 0 if buffer.data is None else len(buffer.data))
+    largest.data = largest.data ^ (np.arange(len(largest.data)) == 70).astype(np.uint8)
+
+
+@pytest.mark.parametrize("edit", [_change_a_weight, lambda model: model.subgraphs[0].operators.reverse()])
+def test_a_tool_may_change_nothing_but_metadata(saved, edit):
+    annotate(saved, edit)
+    with pytest.raises(FormatError, match="changed more than its metadata"):
+        TFLiteModel.load(saved)
+
+
+def test_damage_is_noticed_before_and_within_an_archive(saved):
+    append_labels(saved)
+    whole = saved.read_bytes()
+    half = len(whole) // 2
+    changed = whole[:half] + bytes([whole[half] ^ 1]) + whole[half + 1 :]
+    for damaged in (changed, whole[:-5], whole.replace(b"ant\nbee", b"ant\nbed")):
+        saved.write_bytes(damaged)
+        with pytest.raises(FormatError, match=r"model\.tflite is damaged"):
+            TFLiteModel.load(saved)

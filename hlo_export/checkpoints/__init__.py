@@ -1,0 +1,1 @@
+"""Loading a published model by its name."""
