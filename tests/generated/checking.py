@@ -12,7 +12,7 @@ import torch
 from torch.export import Dim
 
 from hlo_export import ExportError, SizeLimitWarning
-from tests.generated import compositions, joins, observations, python, state, wide
+from tests.generated import compositions, joins, loops, observations, python, state, wide
 from tests.harness import Case, Function, assert_matches, f32, runnable
 
 GENERATORS = {
@@ -20,6 +20,7 @@ GENERATORS = {
     "python": python,
     "observations": observations,
     "joins": joins,
+    "loops": loops,
     "state": state,
     "wide": wide,
 }
