@@ -16,7 +16,7 @@ from hlo_export.capture.session import Session
 from hlo_export.capture.snapshot import Contents, reachable
 from hlo_export.capture.state import CallState, StatePlan
 from hlo_export.capture.submodules import call_joined
-from hlo_export.capture.tracing import deferred, loans, parts, rows
+from hlo_export.capture.tracing import deferred, loans, rows
 from hlo_export.capture.tracing.history import Step, memory_order
 from hlo_export.capture.tracing.numbers import Int
 from hlo_export.capture.tracing.path import Path
@@ -55,8 +55,6 @@ class Caller:
             self.session.snapshot.restore()
             if self.session.instrument_what_ran():
                 raise Retrace
-            if path.part_loop and not isinstance(tracer.signal, Retrace):  # it has not run to its end
-                path.part_loop.first.read()
 
     def _call(self, tracer: Tracer) -> Outcome:
         b = tracer.b
@@ -74,7 +72,6 @@ class Caller:
         b.end_probe()
         loans.take_writes(tracer)
         tracer.log("return", trees.leaves(result), ())
-        result = parts.for_output(result) if b.provisional_lines else result
         result = rows.for_output(tracer, result) if tracer.has_rows else result
         outputs, structure = trees.flatten(_with_plain_sizes(result))
         try:

@@ -12,12 +12,13 @@ from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any
 
 from hlo_export.capture.carried import Carried, Differs, Guesser, Loop, Memory
-from hlo_export.capture.collected import Collected
+from hlo_export.capture.collected import Collected, Gathered
 from hlo_export.capture.places import Place
 from hlo_export.capture.scopes import Ending, Runs, Scope, Unlike, is_same
 from hlo_export.capture.tracing.call_log import Repeat
 from hlo_export.capture.tracing.frames import users_line
 from hlo_export.capture.tracing.guards import Constraint
+from hlo_export.capture.tracing.rows import Rows
 from hlo_export.capture.tracing.sequences import Items
 from hlo_export.capture.tracing.signals import CannotJoin
 from hlo_export.capture.tracing.tracer import Tracer
@@ -27,7 +28,7 @@ from lowering.ir import Graph
 from lowering.passes.branches.emission import emit
 from lowering.passes.branches.guarded import Guarded
 from lowering.passes.rolling import Round, roll
-from shape_inference import DimRange, SizeEnv, all_of, lt, substitute
+from shape_inference import DimRange, SizeEnv, all_of, le, lt, substitute
 from shape_inference.conditions import condition_names, map_sizes
 from shape_inference.regions import Region
 
@@ -46,7 +47,7 @@ def rolled(tracer: Tracer, site: Hashable, items: Items, reach: Any) -> Runs:
             return Ending()
         outer_dims, item = frozenset(b.sizes.dims), functools.partial(items.at, first)
         probe = Scope(tracer, site, reach)
-        if (ending := (yield from _round(probe, site, items, item))).error:
+        if (ending := (yield from one_round(probe, site, items, item))).error:
             return ending
         guesser = Guesser(tracer, probe, outer_dims, started_at, may_grow=first > 0)
         if not probe.note_changes():
@@ -60,7 +61,7 @@ def rolled(tracer: Tracer, site: Hashable, items: Items, reach: Any) -> Runs:
             return (yield from roller.run())
         except Differs:
             probe.undo()
-        if (ending := (yield from _round(Scope(tracer, site, reach), site, items, item))).error:
+        if (ending := (yield from one_round(Scope(tracer, site, reach), site, items, item))).error:
             return ending
     raise CannotJoin(site)
 
@@ -68,12 +69,12 @@ def rolled(tracer: Tracer, site: Hashable, items: Items, reach: Any) -> Runs:
 def by_candidates(tracer: Tracer, site: Hashable, items: Items, reach: Any) -> Runs:
     """Make the loop a test for each candidate, so that a round has its item as a constant."""
     for candidate in items.candidates:
-        if (ending := (yield from _round(Scope(tracer, site, reach), site, items, candidate))).error:
+        if (ending := (yield from one_round(Scope(tracer, site, reach), site, items, candidate))).error:
             return ending
     return Ending()
 
 
-def _round(scope: Scope, site: Hashable, items: Items, item: Callable[[], Any]) -> Runs:
+def one_round(scope: Scope, site: Hashable, items: Items, item: Callable[[], Any]) -> Runs:
     try:
         ending = yield from scope.joined(item)
     except Unlike:
@@ -101,18 +102,18 @@ class _Roller:
             with outside_modes():
                 self._carried[place] = self._guessed(snapshot.before(place), place.get())
         holders = {id(place.holder) for place in self._carried}
-        for (
-            place
-        ) in self._carried:  # a container that is made again would not show what was done to the old one
+        # A container that is made again would not show what was done to the old one.
+        for place in self._carried:
             if not holders.isdisjoint(self._guesser.containers_in(snapshot.before(place))):
                 raise Differs
 
     def _guessed(self, old: Any, new: Any) -> Carried:
-        if type(old) is type(new) and type(old) in (list, tuple) and len(new) == len(old) + 1:
-            if all(map(is_same, old, new)):
-                return Collected(old, True, new[-1])
-            if all(map(is_same, old, new[1:])):
-                return Collected(old, False, new[0])
+        if type(old) is type(new) and type(old) in (list, tuple) and len(new) > len(old):
+            for at_end, order in ((True, 1), (False, -1)):
+                first, *others = new[::order][len(old) :]
+                if all(map(is_same, old[::order], new[::order])):
+                    is_one = not others and type(first) is not Rows and self._guesser.is_typical
+                    return Collected(old, at_end, first) if is_one else Gathered(old, at_end)
         return self._guesser.guess(old, new)
 
     def run(self) -> Runs:
@@ -182,7 +183,7 @@ class _Roller:
             for place, carried in self._carried.items():
                 place.put(carried.load(loop))
         scope = Scope(self._tracer, self._site, self._reach)
-        ending = yield from _round(
+        ending = yield from one_round(
             scope, self._site, self._items, functools.partial(self._items.at, loop.counter)
         )
         if self._tracer.b.probe is not None:
@@ -222,7 +223,8 @@ class _Roller:
         if guarded.when or any(op.name == "choose" for op in graph.ops):
             graph = emit(guarded, loop.sizes)
         shapes = {size for op in graph.walk() for x in op.results for size in x.shape}
-        if not loop.is_by_number(*shapes) and b.domain.values(loop.end, _FEW_ROUNDS) is not None:
+        counts = [size for size in shapes if not (loop.is_by_number(size) or b.sizes.proves(le(size, 1)))]
+        if counts and b.domain.values(loop.end, _FEW_ROUNDS) is not None:
             raise CannotJoin(self._site)
         own_dims = b.sizes.dims.keys() - loop.outer_dims
         return Round(graph, outer, loop.sizes, own_dims, loop.counter.name, self._first)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hlo_export.capture.appended import Appended
 from hlo_export.capture.internals import GLOBAL_HOOKS
 from hlo_export.capture.joining import join
 from hlo_export.capture.leaves import Leaf, PathTree
@@ -25,7 +26,6 @@ from hlo_export.capture.tracing.guards import MOST_PATHS, Guard
 from hlo_export.capture.tracing.history import Step
 from hlo_export.capture.tracing.numbers import Float, Int, kind_of
 from hlo_export.capture.tracing.reals import loaded_float, stored_float
-from hlo_export.capture.tracing.rows import Appended
 from hlo_export.capture.tracing.sequences import SKIP
 from hlo_export.capture.tracing.signals import CannotJoin, Refusal
 from hlo_export.capture.tracing.tensors import Traced

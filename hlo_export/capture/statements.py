@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from hlo_export.capture.loops import by_candidates, rolled
+from hlo_export.capture.part_loops import packed
 from hlo_export.capture.scopes import Ending, Scope, Unlike
 from hlo_export.capture.tracing.flow import Handler, Point
 from hlo_export.capture.tracing.rewinding import assign_variables
@@ -112,7 +113,7 @@ def _start_loop(tracer: Tracer, point: Point, frame: FrameType, container: Any, 
     ):
         return
     variables = _variables_of(frame, point.flow.live_at(point.index))
-    loop = by_candidates if rounds.items.candidates else rolled
+    loop = by_candidates if rounds.items.candidates else packed if rounds.items.splits else rolled
     runs = loop(tracer, point.site, rounds.items, (variables, container, consumer))
     tracer.running_scopes.append(_Running(frame, point, point.index, variables, runs, rounds))
     tracer.running_scopes[-1].advance(tracer, None)

@@ -5,7 +5,16 @@ from tests.generated.grammar import expanded
 _GRAMMAR = {
     "small": ["1", "2", "3"],
     "name": ["a", "b"],
-    "value": ["<name>", "<name>", "row", "x[:, t]", "out[:, t]", "kept[-1]", "<name>.tanh()", "(<name> + row)"],
+    "value": [
+        "<name>",
+        "<name>",
+        "row",
+        "x[:, t]",
+        "out[:, t]",
+        "kept[-1]",
+        "<name>.tanh()",
+        "(<name> + row)",
+    ],
     "number": ["t", "count", "scale", "len(kept)", "0.5"],
     "test": [
         "t == 0",

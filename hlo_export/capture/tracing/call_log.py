@@ -200,11 +200,9 @@ class Comparison:
     def _repeat(self, loop: Repeat, positions: set[int]) -> set[int]:
         """Where the point does not decide the number of rounds, the loop may end after any."""
         point, sizes, end = self._point, self._sizes, self._value(loop.end)
-        known = set(self._same)  # a round's own tensors are others in each round
         ends = set(positions) if end is ANY else set()
         for number in itertools.count(loop.first) if end is ANY else range(loop.first, end):
             self._point, self._sizes = {**point, loop.counter: number}, {}
-            self._same = {identity: each for identity, each in self._same.items() if identity in known}
             positions = self._follow(loop.log, positions) - ends
             ends |= positions if end is ANY else set()
             if not positions:
@@ -223,7 +221,10 @@ class Comparison:
             self._furthest = max(self._furthest, (position, traced), key=lambda pair: pair[0])
             return None
         for ours, theirs in zip(traced.results, eager.results, strict=False):
-            if isinstance(ours, TensorUse) and isinstance(theirs, TensorUse):
+            is_new = (
+                ours not in traced.arguments
+            )  # in a loop, an operand that is written is another each time
+            if is_new and isinstance(ours, TensorUse) and isinstance(theirs, TensorUse):
                 self._same.setdefault(ours.identity, set()).add(theirs.identity)
         return position + 1
 

@@ -115,8 +115,6 @@ def _other_replacement(tracer: Tracer, callee: Any) -> Any:
         return functools.partial(_call_ordering, tracer, callee)
     if _is_method(callee, str, "format") and _PADDED_FIELD.search(callee.__self__):
         return functools.partial(tracer.texts.format, callee.__self__)
-    if tracer.b.part_loop and _is_method(callee, list, "append"):
-        return lambda item: callee(tracer.b.part_loop.adding(callee.__self__, item))
     if _is_numeric(callee):
         return functools.partial(_call_numeric, tracer, callee)
     if type(callee) is functools.partial:

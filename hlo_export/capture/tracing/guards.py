@@ -14,7 +14,7 @@ from shape_inference import Condition, DimRange, negate
 
 MOST_PATHS = 256  # through the model, or through one scope whose paths are joined
 _MOST_PATHS_IN_ALL = 8 * MOST_PATHS
-LOOP_ADVICE = "work on the whole axis at once, use torch.while_loop, or narrow the Dim's range"
+LOOP_ADVICE = "make each round the same, with no break, or narrow the Dim's range"
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,13 @@ class Exploration:
     joins_scopes: bool = False
     keeps_paths_apart: bool = False  # even so
     most_guards: int = MOST_PATHS  # on one path, each of which stands for one more path
-    unjoinable: set[Hashable] = field(default_factory=set)  # the sites of scopes, and of lists with `Rows`
+    unjoinable: set[Hashable] = field(default_factory=set)  # the sites of scopes, and of provisional values
     joined_lines: dict[CodeKey, set[int]] = field(default_factory=dict)  # see `statements.py` for both
     meeting_points: dict[Hashable, int] = field(default_factory=dict)
     verdicts: dict[Hashable, Any] = field(default_factory=dict)  # which the same guards lead to again
     well_formed: set[Condition] = field(default_factory=set)
     handlers: Handlers = field(default_factory=Handlers)
     unlogged: set[tuple[str, str]] = field(default_factory=set)  # functions; see `call_log.unlogged`
-    plain_lines: set[Location] = field(default_factory=set)  # see `provisional.py`
     forbidden: dict[str, ExportError] = field(default_factory=dict)  # see `Path.forbidden_name`
     guards: list[Guard] = field(default_factory=list)  # all that were met
     paths: dict[Hashable, Sequence[Guard]] = field(default_factory=dict)  # see `note_path`

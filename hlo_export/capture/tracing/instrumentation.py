@@ -46,7 +46,6 @@ _SIMPLE = {
 }
 # These add to a container that lies deeper in the stack.
 _ADDING = {
-    "LIST_APPEND": ("append", 1),
     "SET_ADD": ("add", 1),
     "MAP_ADD": ("add", 2),
     "SET_UPDATE": ("update", 1),

@@ -109,19 +109,7 @@ def _chunk(tracer: Tracer, input: Any, chunks: Any, dim: Any = 0) -> Any:
     return _pieces(tracer, "chunk", input, 1, axis)
 
 
-# Joining tensors
-
-
-def _joining(name: str, on_new_axis: bool) -> Callable[..., Any]:
-    def call(tracer: Tracer, tensors: Any, dim: Any = 0, *, axis: Any = None) -> Any:
-        dim = dim if axis is None else axis
-        if not tracer.has_rows or length_of(tensors) is None or type(dim) is not int:
-            return NotImplemented
-        tracer.b.location = users_line(f"aten.{name}")
-        with outside_modes():
-            return _logged(tracer, name, rows.joined(tracer, tensors, dim, on_new_axis))
-
-    return _taking(call)
+# Python's own
 
 
 def _log_additions(tracer: Tracer) -> None:
@@ -143,9 +131,6 @@ def _total(tracer: Tracer, items: Any, /, start: Any = 0) -> Any:
     tracer.b.location = users_line("sum")
     with paused(), outside_modes():
         return rows.total(tracer, items, start)
-
-
-# Python's own
 
 
 def _generated(
@@ -177,6 +162,8 @@ def _copy_as(kind: type) -> Callable[..., Any]:
             return kind(items)
         if tracer.has_rows and length_of(source) is not None:
             return kind(source)
+        if type(source) is Range and tracer.can_join(users_line()):
+            return kind([source.as_rows(users_line())])
         if type(source) is Traced:
             return NotImplemented if (cut := _unbind(tracer, source)) is NotImplemented else kind(cut)
         if (
@@ -215,10 +202,6 @@ def _list_method(method: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
 _CUTS = {"unbind": _unbind, "split": _split, "chunk": _chunk}
 _FUNCTIONS: dict[int, Callable[..., Any]] = {
     **{id(getattr(torch, name)): cut for name, cut in _CUTS.items()},
-    **{
-        id(getattr(torch, name)): _joining(name, name == "stack")
-        for name in ("stack", "cat", "concat", "concatenate")
-    },
     id(range): _taking(sequences.range_of),
     id(enumerate): _taking(sequences.enumerated),
     id(zip): _taking(sequences.zipped),

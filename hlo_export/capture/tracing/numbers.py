@@ -304,7 +304,7 @@ class Int(_Arithmetic, torch.SymInt):  # type: ignore[misc]
             and is_model_file(frame.f_code.co_filename)
         ):
             items = parts.repeated(self.tracer, list(other), self.size)
-            return parts.PartTuple(items) if items else NotImplemented
+            return tuple(items) if items else NotImplemented
         return combine("mul", self, other)
 
     __rmul__ = __mul__

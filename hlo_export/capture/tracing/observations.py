@@ -28,8 +28,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hlo_export.capture.tracing import callees, deferred, keys, parts, rows, sequences, text
-from hlo_export.capture.tracing.frames import is_model_file, model_stack
+from hlo_export.capture.tracing import callees, deferred, keys, rows, sequences, text
 from hlo_export.capture.tracing.handlers import Probe
 from hlo_export.capture.tracing.numbers import Int, Number, combine, kind_of
 from hlo_export.capture.tracing.python_functions import conversion_for
@@ -180,14 +179,10 @@ def sliced(tracer: Tracer, container: Any, start: Any, stop: Any) -> Operands:
 
 @_hook("store")
 def store(tracer: Tracer, value: Any, container: Any, key: Any) -> Operands:
-    if tracer.b.provisional_lines and isinstance(container, list):
-        parts.require_plain(container)
     if tracer.has_rows:
         rows.read_rows(container)
     if type(key) is slice and type(container) is list:  # with a step, the lengths must agree
         rows.read_rows(value)
-        if isinstance(value, list):
-            parts.require_plain(value)
     if isinstance(container, keys.KEYED):
         return value, container, keys.own_key(tracer, keys.known_keys(container), key)
     return value, container, key
@@ -251,15 +246,6 @@ def new_dict(tracer: Tracer, *keys_and_values: Any) -> Operands:
 def add(tracer: Tracer, key: Any, *rest: Any) -> Operands:
     """The container comes last, after the value if it is a dict."""
     return keys.own_key(tracer, rest[-1], key), *rest
-
-
-@_hook("append", only_if_deferred=True)
-def append(tracer: Tracer, item: Any, items: list[Any]) -> Operands:
-    if tracer.b.part_loop:
-        item = tracer.b.part_loop.adding(
-            items, item, next(f for f in model_stack() if is_model_file(f.f_code.co_filename))
-        )
-    return item, items
 
 
 @_hook("update")

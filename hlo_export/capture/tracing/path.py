@@ -19,7 +19,7 @@ from hlo_export.capture.tracing.watcher import paused
 from hlo_export.errors import CaptureError, ExportError
 from lowering.aten.context import Context
 from lowering.aten.rules.indexing.items import assume
-from lowering.ir import Graph, Location, Op, Tensor, Trait, ops, splat_value
+from lowering.ir import Graph, Op, Tensor, Trait, ops, splat_value
 from lowering.ir.builder import Type
 from lowering.ir.ops import Attributes, OpDef
 from lowering.ir.size_policy import SizePolicy, default_message
@@ -92,8 +92,7 @@ class Path(Context):
         self.exploration = exploration
         self.progress = Progress(Region(self.sizes), prefix)
         self.probe: Probe | None = None
-        self.provisional_lines: set[Location] = set()  # see `provisional.py`
-        self.part_loop: Any = None  # the one that is running; see `part_loops.py`
+        self.provisional_lines: set[Any] = set()  # see `provisional.py`
 
     @property
     def domain(self) -> Region:

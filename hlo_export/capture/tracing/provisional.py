@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hlo_export.capture.tracing.frames import users_line
-from hlo_export.capture.tracing.signals import NewState
+from hlo_export.capture.tracing.signals import CannotJoin
 from hlo_export.capture.tracing.unknown import Unknown
 from lowering.ir import Location
 
@@ -24,7 +24,7 @@ AN_INPUT = Location("an input")  # among the lines of a stand-in for which there
 def origin(tracer: Tracer) -> frozenset[Location] | None:
     """Return the `lines` of a stand-in that is made now, or None if this line must make the real thing."""
     line = users_line()
-    if line in tracer.exploration.plain_lines or tracer.b.in_region:
+    if line in tracer.exploration.unjoinable or tracer.b.in_region:
         return None
     tracer.has_deferred = True
     tracer.b.provisional_lines.add(line)
@@ -35,8 +35,7 @@ def give_up(tracer: Tracer, lines: frozenset[Location] | set[Location]) -> NoRet
     if AN_INPUT in lines:
         reason = "the model takes a NumPy array, and uses it in a way that cannot be traced"
         raise tracer.b.refusal(reason, "pass a tensor, or call torch.from_numpy on it first")
-    tracer.exploration.plain_lines |= lines
-    raise NewState
+    raise CannotJoin(*lines)
 
 
 def holds(container: Any, item: Any) -> bool:

@@ -25,7 +25,6 @@ from hlo_export.capture.tracing.numbers import (
     kind_of,
     plain,
 )
-from hlo_export.capture.tracing.parts import PartTuple
 from hlo_export.capture.tracing.provisional import Provisional
 from hlo_export.capture.tracing.sequences import Range
 from hlo_export.capture.tracing.tensors import Traced
@@ -127,8 +126,6 @@ def _type(*arguments: Any, **options: Any) -> Any:
     if len(arguments) != 1:
         return type(*arguments, **options)
     (value,) = arguments
-    if type(value) is PartTuple:
-        return tuple
     if isinstance(value, Unknown):
         value.read()
     if isinstance(value, Probe):

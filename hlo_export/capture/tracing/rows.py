@@ -7,25 +7,36 @@ other use the trace starts again, and the list is made item by item, on a path f
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from hlo_export.capture.tracing.frames import users_line
 from hlo_export.capture.tracing.history import Step
 from hlo_export.capture.tracing.provisional import Provisional
 from hlo_export.capture.tracing.signals import CannotJoin
-from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.unknown import Unknown
+from hlo_export.capture.tracing.watcher import paused
 from hlo_export.interface.nesting import Split
 from lowering.aten.internals import outside_modes, pytree
 from lowering.aten.refs import Ref
 from lowering.aten.registry import aten
-from lowering.ir import Tensor
-from shape_inference import Shape, Size, all_of, eq, le, lt, maximum, minimum, names_in
+from lowering.ir import INT64, Tensor
+from shape_inference import Size, all_of, eq, le, lt, maximum, minimum
 
 if TYPE_CHECKING:
+    from hlo_export.capture.tracing.tensors import Traced
     from hlo_export.capture.tracing.tracer import Tracer
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+pytree.register_pytree_node(
+    Split,
+    lambda split: ([split.joined, split.lengths], (split.axis, split.is_tuple)),
+    lambda children, context: Split(*children, *context),
+)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -39,12 +50,30 @@ class Rows(Provisional):
     stacked: Callable[[], Tensor] | None = None  # along a new first axis
     concatenated: tuple[int, Callable[[], Tensor]] | None = None  # along the axis on which their sizes differ
     lengths: Callable[[], Tensor] | None = None  # along that axis
+    source: Traced | None = None  # if they are its parts, by those lengths
+    are_numbers: bool = False  # Python's, in place of tensors
 
     def __post_init__(self) -> None:
         self.tracer.has_deferred = self.tracer.has_rows = True
+        self.tracer.b.provisional_lines.add(self.site)
 
     def read(self) -> NoReturn:
         raise CannotJoin(self.site)
+
+    def passed_to(self, function: Any, kwargs: Mapping[str, Any], args: Sequence[Any]) -> Any:
+        name = getattr(function, "__name__", "")
+        if isinstance(owner := getattr(function, "__self__", None), torch.Tensor):
+            function, args = getattr(torch.Tensor, name, None), (owner, *args)
+        is_torchs = any(function is getattr(each, name, None) for each in (torch, torch.Tensor))
+        if not is_torchs or name not in _FUNCTIONS or not self.tracer.can_join():
+            self.read()
+        if kwargs.keys() - inspect.signature(_FUNCTIONS[name]).parameters.keys():
+            self.read()
+        with paused(), outside_modes():
+            self.tracer.b.location = users_line(f"aten.{name}.default")
+            result = _FUNCTIONS[name](self.tracer, *args, **kwargs) if args else NotImplemented
+            self.tracer.log_any(name)
+        return self.read() if result is NotImplemented else result
 
     def at(self, position: Size) -> Any:
         return self.item(position) if self.item else self.read()
@@ -56,12 +85,35 @@ class Rows(Provisional):
         if b.sizes.equal(count, self.count):
             return [self]
         sliced = stacked and (lambda: b.slice_axis(stacked(), 0, start, stop))
-        return [Rows(self.tracer, self.site, count, lambda i: self.at(start + i), sliced)]
+        return [
+            Rows(
+                self.tracer,
+                self.site,
+                count,
+                lambda i: self.at(start + i),
+                sliced,
+                are_numbers=self.are_numbers,
+            )
+        ]
 
     def reversed(self) -> Rows:
         stacked = self.stacked
         flipped = stacked and (lambda: self.tracer.b.reverse(stacked(), [0]))
-        return Rows(self.tracer, self.site, self.count, lambda i: self.at(self.count - 1 - i), flipped)
+
+        def item(position: Size) -> Any:
+            return self.at(self.count - 1 - position)
+
+        return Rows(self.tracer, self.site, self.count, item, flipped, are_numbers=self.are_numbers)
+
+
+def takes_rows(*names: str) -> Callable[[Any], Any]:
+    """Register what PyTorch's functions of these names give for such a list. It may be NotImplemented."""
+
+    def register(function: Any) -> Any:
+        _FUNCTIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
 
 
 def rows_of(tracer: Tracer, site: Hashable, x: Traced, axis: int = 0) -> Rows:
@@ -175,7 +227,9 @@ def are_alike(tracer: Tracer, parts: Sequence[Tensor], axis: int) -> bool:
     return tracer.b.domain.proves(all_of(*(eq(*pair) for pair in pairs)))
 
 
-def _on_first_axis(tracer: Tracer, entries: Sequence[Any]) -> list[Tensor]:
+def on_first_axis(tracer: Tracer, entries: Sequence[Any]) -> list[Tensor]:
+    if any(type(entry) is Rows and entry.are_numbers for entry in entries):
+        read_rows(entries)
     return [
         (entry.stacked or entry.read)()
         if type(entry) is Rows
@@ -194,7 +248,7 @@ def _on_own_axis(tracer: Tracer, entries: Sequence[Any], axis: int) -> list[Tens
             if axis not in (entry.concatenated[0], entry.concatenated[0] - whole.rank):
                 entry.read()
         else:
-            stacked = (entry.stacked or entry.read)()
+            (stacked,) = on_first_axis(tracer, [entry])
             if not 1 - stacked.rank <= axis < stacked.rank - 1:
                 entry.read()
             parts.append(end_to_end(tracer, stacked, axis % (stacked.rank - 1)))
@@ -208,10 +262,21 @@ def end_to_end(tracer: Tracer, stacked: Tensor, axis: int) -> Tensor:
     return tracer.b.reshape(tracer.b.move_axis(stacked, 0, axis), shape)
 
 
-def joined(tracer: Tracer, entries: Sequence[Any], axis: int, on_new_axis: bool) -> Traced:
-    """Return what `torch.stack` or `torch.cat` gives."""
+@takes_rows("stack")
+def _stack(tracer: Tracer, entries: Any, /, dim: Any = 0, axis: Any = None) -> Any:
+    return _joined(tracer, entries, dim if axis is None else axis, on_new_axis=True)
+
+
+@takes_rows("cat", "concat", "concatenate")
+def _cat(tracer: Tracer, entries: Any, /, dim: Any = 0, axis: Any = None) -> Any:
+    return _joined(tracer, entries, dim if axis is None else axis, on_new_axis=False)
+
+
+def _joined(tracer: Tracer, entries: Any, axis: Any, on_new_axis: bool) -> Any:
+    if length_of(entries) is None or type(axis) is not int:
+        return NotImplemented
     b = tracer.b
-    parts = _on_first_axis(tracer, entries) if on_new_axis else _on_own_axis(tracer, entries, axis)
+    parts = on_first_axis(tracer, entries) if on_new_axis else _on_own_axis(tracer, entries, axis)
     rank = parts[-1].rank
     if not -rank <= axis < rank or not are_alike(tracer, parts, along := 0 if on_new_axis else axis % rank):
         read_rows(entries)
@@ -231,10 +296,10 @@ def for_output(tracer: Tracer, result: Any) -> Any:
         if length_of(entries) is None:
             return entries
         first, is_tuple = entries[0], type(entries) is tuple
-        if len(entries) == 1 and first.lengths:
+        if len(entries) == 1 and first.lengths and first.concatenated:
             axis, whole = first.concatenated
             return Split(tracer.wrap(Ref(whole())), tracer.wrap(Ref(first.lengths())), axis, is_tuple)
-        if not are_alike(tracer, parts := _on_first_axis(tracer, entries), 0):
+        if not are_alike(tracer, parts := on_first_axis(tracer, entries), 0):
             read_rows(entries)
         return Split(tracer.wrap(Ref(tracer.b.concatenate(parts, 0))), None, 0, is_tuple)
 
@@ -244,8 +309,15 @@ def for_output(tracer: Tracer, result: Any) -> Any:
 
 def total(tracer: Tracer, entries: Sequence[Any], start: Any) -> Any:
     """Return what `sum` gives."""
-    b = tracer.b
-    parts = _on_first_axis(tracer, entries)
+    b, first = tracer.b, entries[0]
+    if (
+        len(entries) == 1
+        and first.are_numbers
+        and first.stacked
+        and (vector := first.stacked()).element == INT64
+    ):
+        return start + tracer.item(tracer.wrap(Ref(b.reduce(vector, "add", [0]))))
+    parts = on_first_axis(tracer, entries)
     if not are_alike(tracer, parts, 0) or parts[0].dtype == torch.bool:
         read_rows(entries)
     if b.decide(eq(length_of(entries), 0)):
@@ -253,53 +325,3 @@ def total(tracer: Tracer, entries: Sequence[Any], start: Any) -> Any:
     stacked = tracer.wrap(Ref(b.concatenate(parts, 0)))
     result = tracer.apply(aten.sum.dim_IntList, stacked, [0], dtype=parts[0].dtype)
     return tracer.apply(aten.add.Tensor, result, start)
-
-
-@dataclasses.dataclass(frozen=True)
-class Appended:
-    """The tensors that only some paths add to a list, as one tensor and their count, which can be merged."""
-
-    site: Hashable
-    dtype: torch.dtype
-    empty: Shape  # of that tensor, on a path that adds none
-    axis: int | None  # on which their sizes differ. Without one, they are stacked
-
-    @classmethod
-    def like(cls, site: Hashable, items: Sequence[Any], dims: Collection[str]) -> Appended | None:
-        """`items` come from any paths. `dims` are those that all the paths have."""
-        if not items or any(type(x) is not Traced for x in items):
-            return None
-        steps = [x.content.step for x in items]
-        if len({(step.dtype, len(step.shape)) for step in steps}) > 1:
-            return None
-        sizes = zip(*(step.shape for step in steps), strict=True)
-        varying = [
-            i for i, each in enumerate(sizes) if len(set(each)) > 1 or not names_in(*each) <= set(dims)
-        ]
-        shape = steps[0].shape
-        if not varying:
-            return cls(site, steps[0].dtype, (0, *shape), None)
-        if len(varying) > 1:
-            return None
-        (axis,) = varying
-        return cls(site, steps[0].dtype, (*shape[:axis], 0, *shape[axis + 1 :]), axis)
-
-    def packed(self, tracer: Tracer, items: Sequence[Any]) -> tuple[int, Traced] | None:
-        b = tracer.b
-        if any(type(x) is not Traced for x in items):
-            return None
-        parts = _on_first_axis(tracer, items) if self.axis is None else list(map(tracer.read, items))
-        empty = b.full(self.empty, 0, self.dtype)
-        if not are_alike(tracer, [empty, *parts], self.axis or 0):
-            return None
-        # A later write to an item would not show in this copy.
-        tracer.memory.maybe_shared.update((x.content.ref.root, self.site) for x in items)
-        return len(items), tracer.wrap(Ref(b.concatenate(parts or [empty], self.axis or 0)))
-
-    def unpacked(self, tracer: Tracer, packed: Sequence[Any]) -> Rows:
-        count, value = tracer.lowered(packed[0]), tracer.read(packed[1])
-        if self.axis is not None:
-            return Rows(tracer, self.site, count, concatenated=(self.axis, lambda: value))
-        stacked = tracer.wrap(Ref(value), Step(value.dtype, value.shape, joined_by=self.site))
-        tracer.memory.maybe_shared[stacked.content.ref] = self.site
-        return rows_of(tracer, self.site, stacked)

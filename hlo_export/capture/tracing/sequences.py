@@ -10,7 +10,7 @@ import dis
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,11 +18,12 @@ import torch
 from hlo_export.capture.tracing.flow import key_of
 from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.numbers import Int, plain
-from hlo_export.capture.tracing.rows import item_of, length_of, read_rows, rows_of
+from hlo_export.capture.tracing.rows import Rows, item_of, length_of, read_rows, rows_of
 from hlo_export.capture.tracing.signals import Retrace
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.watcher import paused
 from lowering.aten.registry import aten
+from lowering.ir import Tensor
 from shape_inference import Size, all_of, ceildiv, eq, le, maximum, minimum
 
 if TYPE_CHECKING:
@@ -57,6 +58,11 @@ class Items:
     lists: Sequence[tuple[Any, Sequence[Any]]] = ()  # that they come from, each with a copy
     # If the items are some of a few known ones: for each of those, what gives it, or else `SKIP`.
     candidates: Sequence[Callable[[], Any]] = ()
+    splits: Sequence[Rows] = ()  # if an item is made only of parts with one length
+    of_parts: Callable[[Iterator[Traced]], Any] = next  # and how
+
+    def mapped(self, at: Callable[[Size], Any]) -> Items:
+        return Items(self.tracer, self.count, at, self.lists)
 
     def confirm_lists(self) -> None:
         """A list that changes while it is read must be a real one."""
@@ -65,12 +71,12 @@ class Items:
                 read_rows(before)
 
     def one_by_one(self) -> Iterator[Any]:
+        for _, entries in self.lists:  # they would need a path for each length anyway
+            read_rows(entries)
         for i in range(self.tracer.b.static(self.count, "")):
-            self.confirm_lists()
             with paused():
                 item = self.at(i)
             yield item
-        self.confirm_lists()
 
 
 class Rounds:
@@ -127,6 +133,16 @@ class Range:
     def as_tensor(self) -> torch.Tensor:
         return torch.arange(self.start, self.start + self.length * self.step, self.step)
 
+    def as_rows(self, site: Hashable) -> Rows:
+        tracer, count = self.items.tracer, self.items.count
+
+        def stacked() -> Tensor:
+            return tracer.b.iota([count], dtype=torch.int64) * tracer.lowered(self.step) + tracer.lowered(
+                self.start
+            )
+
+        return Rows(tracer, site, count, self.items.at, stacked, are_numbers=True)
+
     def __iter__(self) -> Rounds:
         return Rounds(self.items)
 
@@ -170,7 +186,7 @@ class Range:
 
 
 def _reversed(items: Items) -> Items:
-    return dataclasses.replace(items, candidates=(), at=lambda i: items.at(items.count - 1 - i))
+    return items.mapped(lambda i: items.at(items.count - 1 - i))
 
 
 def _count_of(tracer: Tracer, value: Any) -> Size | None:
@@ -198,11 +214,13 @@ def _items_of(tracer: Tracer, value: Any) -> Items:
         tracer.log_any("unbind")
         return Items(tracer, rows.count, rows.at, candidates=_true_positions(tracer, value))
     entries = list(value)
-    return Items(tracer, _count_of(tracer, value), lambda i: item_of(tracer, entries, i), [(value, entries)])
+    at = functools.partial(item_of, tracer, entries)
+    splits = entries if len(entries) == 1 and entries[0].source is not None else ()
+    return Items(tracer, _count_of(tracer, value), at, [(value, entries)], splits=splits)
 
 
 def _true_positions(tracer: Tracer, x: Traced) -> list[Callable[[], Any]]:
-    """Return the `Items.candidates` of `mask.nonzero()` for a short mask, such as the experts that were hit."""
+    """Return the `Items.candidates` of `mask.nonzero()` for a short mask, as of the experts in use."""
     step, shape = x.content.step, x.content.step.shape[1:]
     while step.op is not None and step.op.overloadpacket.__name__ in _KEEP_ORDER:
         step = step.sources[0]
@@ -274,9 +292,7 @@ def enumerated(tracer: Tracer, iterable: Any, start: Any = 0) -> Any:
     if type(start) not in (int, Int) or not _are_symbolic(tracer, iterable):
         return NotImplemented
     items = _items_of(tracer, iterable)
-    return Rounds(
-        dataclasses.replace(items, candidates=(), at=lambda i: (start + tracer.number(i), items.at(i)))
-    )
+    return Rounds(items.mapped(lambda i: (start + tracer.number(i), items.at(i))))
 
 
 def zipped(tracer: Tracer, *sources: Any, strict: bool = False) -> Any:
@@ -288,7 +304,12 @@ def zipped(tracer: Tracer, *sources: Any, strict: bool = False) -> Any:
     parts = [_items_of(tracer, each) for each in sources]
     count = tracer.b.sizes.simplify(functools.reduce(minimum, counts))
     lists = [each for part in parts for each in part.lists]
-    return Rounds(Items(tracer, count, lambda i: tuple(part.at(i) for part in parts), lists))
+    items = Items(tracer, count, lambda i: tuple(part.at(i) for part in parts), lists)
+    splits: list[Any] = [each for part in parts for each in part.splits]
+    if all(part.splits for part in parts) and len({each.lengths() for each in splits}) == 1:
+        items.splits = splits
+        items.of_parts = lambda given: tuple(part.of_parts(given) for part in parts)
+    return Rounds(items)
 
 
 def in_reverse(tracer: Tracer, source: Any, /) -> Any:

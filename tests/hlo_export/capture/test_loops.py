@@ -159,7 +159,32 @@ def may_raise_in_each_round(x):
     return total
 
 
+def keeps_some_rows(x):
+    kept = [x[0]]
+    for row in x:
+        if row.sum() > 0:
+            kept.append(row / len(kept))
+    return torch.stack(kept)
+
+
+def fills_one_list_from_two_loops(x):
+    pairs = []
+    for i in range(1 + len(x) // 30):
+        for j in range(i + 1):
+            pairs += [x[i] * x[j], x[i] - x[j]]
+    return torch.cat(pairs)
+
+
+def lists_numbers(x):
+    counts = [int((row > 0).sum()) for row in x]
+    places = torch.tensor(list(range(len(x)))[::-1]) + torch.tensor(counts) + counts[-1] + sum(counts)
+    return places * torch.Tensor([0.99**t for t in range(len(x))])
+
+
 ROLLED = [
+    keeps_some_rows,
+    fills_one_list_from_two_loops,
+    lists_numbers,
     decayed,
     starts_as_none,
     starts_as_zero,

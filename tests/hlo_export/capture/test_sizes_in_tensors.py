@@ -142,6 +142,12 @@ def test_any_other_loop_has_a_path_for_each_number(function):
     compare(function, hlo_export.to_tflite(program, fixed_size=None), [[4, 1, 2], [1, 3]])
 
 
+@pytest.mark.parametrize("name", ["counter", "length", "enumerate", "test", "scan"])
+def test_many_parts_that_cannot_be_packed_are_a_loop(name):
+    function = ROUNDS_DIFFER[name]
+    compare(function, hlo_export.to_tflite(exported(function), fixed_size=None))
+
+
 def labels(x, counts):
     found = []
     for label, count in enumerate(counts.tolist()):
