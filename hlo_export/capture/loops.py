@@ -18,13 +18,14 @@ from hlo_export.capture.scopes import Ending, Runs, Scope, Unlike, is_same
 from hlo_export.capture.tracing.call_log import Repeat
 from hlo_export.capture.tracing.frames import users_line
 from hlo_export.capture.tracing.guards import Constraint
+from hlo_export.capture.tracing.path import Path
 from hlo_export.capture.tracing.rows import Rows
 from hlo_export.capture.tracing.sequences import Items
 from hlo_export.capture.tracing.signals import CannotJoin
 from hlo_export.capture.tracing.tracer import Tracer
 from hlo_export.errors import ExportError
 from lowering.aten.internals import outside_modes
-from lowering.ir import Graph
+from lowering.ir import Graph, Tensor
 from lowering.passes.branches.emission import emit
 from lowering.passes.branches.guarded import Guarded
 from lowering.passes.rolling import Round, roll
@@ -81,6 +82,20 @@ def one_round(scope: Scope, site: Hashable, items: Items, item: Callable[[], Any
         raise CannotJoin(site) from None
     items.confirm_lists()
     return ending
+
+
+def graph_of_round(
+    b: Path, first_op: int, parameters: Sequence[Tensor], results: Sequence[Tensor]
+) -> tuple[Graph, list[Tensor]]:
+    """Return the ops from `first_op` on as a plain graph, and the older values that it takes first."""
+    graph = Graph(list(parameters), [], list(results))
+    guarded = Guarded(graph, b.sizes.dims, b.progress.when)
+    graph.ops = guarded.needed(b.main.ops[first_op:])
+    outer = graph.captured()
+    graph.parameters[:0] = outer
+    if any(op.name == "choose" or op in guarded.when for op in graph.ops):
+        graph = emit(guarded, b.sizes.copy())
+    return graph, outer
 
 
 class _Roller:
@@ -212,19 +227,12 @@ class _Roller:
 
     def _graph(self, loop: Loop, first_op: int) -> Round:
         b, slots = self._tracer.b, loop.ordered_slots()
-        graph = Graph([slot.parameter for slot in slots], [], [slot.result for slot in slots])
-        ops = b.main.ops[first_op:]
-        guarded = Guarded(
-            graph, b.sizes.dims, {op: b.progress.when[op] for op in ops if op in b.progress.when}
-        )
-        graph.ops = guarded.needed(ops)
-        outer = graph.captured()
-        graph.parameters[:0] = outer
-        if guarded.when or any(op.name == "choose" for op in graph.ops):
-            graph = emit(guarded, loop.sizes)
+        ends = [slot.parameter for slot in slots], [slot.result for slot in slots]
+        graph, outer = graph_of_round(b, first_op, *ends)
         shapes = {size for op in graph.walk() for x in op.results for size in x.shape}
         counts = [size for size in shapes if not (loop.is_by_number(size) or b.sizes.proves(le(size, 1)))]
-        if counts and b.domain.values(loop.end, _FEW_ROUNDS) is not None:
+        is_on_dims = b.sizes.example(loop.end) is not None
+        if counts and is_on_dims and b.domain.values(loop.end, _FEW_ROUNDS) is not None:
             raise CannotJoin(self._site)
         own_dims = b.sizes.dims.keys() - loop.outer_dims
         return Round(graph, outer, loop.sizes, own_dims, loop.counter.name, self._first)

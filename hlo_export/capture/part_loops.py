@@ -8,7 +8,7 @@ from collections.abc import Generator, Hashable, Sequence
 from typing import Any
 
 from hlo_export.capture.carried import Differs
-from hlo_export.capture.loops import one_round, rolled
+from hlo_export.capture.loops import graph_of_round, one_round, rolled
 from hlo_export.capture.places import Place
 from hlo_export.capture.scopes import Ending, Runs, Scope, is_same
 from hlo_export.capture.tracing.call_log import Repeat
@@ -18,10 +18,10 @@ from hlo_export.capture.tracing.sequences import Items
 from hlo_export.capture.tracing.signals import CannotJoin
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.tracer import Tracer
+from hlo_export.errors import ExportError
 from lowering.aten.internals import outside_modes
 from lowering.aten.refs import Ref
-from lowering.ir import INT64, Graph, Tensor
-from lowering.passes.branches.guarded import Guarded
+from lowering.ir import INT64, Tensor
 from lowering.passes.packing import NotPackable, Packer
 from shape_inference import DimRange, Size, names_in
 
@@ -31,7 +31,7 @@ def packed(tracer: Tracer, site: Hashable, items: Items, reach: Any) -> Runs:
     before = Scope(tracer, site, reach)
     try:
         return (yield from _PartLoop(tracer, site, items, reach, before).run())
-    except (Differs, NotPackable):
+    except (Differs, ExportError):
         before.undo()
     return (yield from rolled(tracer, site, items, reach))
 
@@ -61,20 +61,17 @@ class _PartLoop:
         if again != places or len(b.progress.constraints) > constraints:
             raise Differs
         added = [place.get()[-1] for place in places]
-        graph = Graph(self._parts, [], list(map(tracer.read, added)))
-        graph.ops = Guarded(graph, b.sizes.dims, b.progress.when).needed(b.main.ops[self._first_op :])
+        graph, outer = graph_of_round(b, self._first_op, self._parts, list(map(tracer.read, added)))
         sizes = [
             n for op in graph.walk() for shape in (*op.sizes, *(x.shape for x in op.results)) for n in shape
         ]
-        if self._earlier in names_in(*sizes):
-            raise Differs
-        if any(op.name in ("bind_size", "choose") or op in b.progress.when for op in graph.ops):
+        if self._earlier in names_in(*sizes) or any(op.name == "bind_size" for op in graph.ops):
             raise Differs
         log, maybe_shared = b.progress.log[logged:], set(tracer.memory.maybe_shared)
         self._before.undo()
         b.progress.log.append(Repeat(log, end=self._items.count))
         packer = Packer(b, self._length, self._lengths, self._total)
-        values = packer.pack(graph, list(map(tracer.read, self._sources)))
+        values = packer.inline(graph, [*outer, *map(tracer.read, self._sources)])
         with outside_modes():
             results = [self._result(packer, *pair) for pair in zip(graph.results, values, strict=True)]
             self._before.note_sharing([([x], new) for x, (new, _) in zip(added, results, strict=True)])

@@ -9,7 +9,7 @@ gets a first axis with a row for each.
 import math
 from collections.abc import Sequence
 
-from lowering.ir import INT32, INT64, Builder, Graph, Op, Tensor, Trait, Unsupported, dtypes
+from lowering.ir import INT32, INT64, Builder, Op, Tensor, Trait, Unsupported, dtypes
 from lowering.ir.size_arithmetic import SizeArithmetic
 from lowering.library import activations, norms
 from lowering.library.scans import cumsum
@@ -40,10 +40,6 @@ class Packer(Rewriter):
         self.part, self.lengths, self.total = part, lengths, total
         self.count = lengths.shape[0]
         self.has_rows: set[Tensor] = set()  # the old values that have a row for each part
-
-    def pack(self, graph: Graph, wholes: Sequence[Tensor]) -> list[Tensor]:
-        self.values.update({x: x for x in graph.captured()})
-        return self.inline(graph, wholes)
 
     def size(self, size: Size) -> Size:
         return substitute(size, {self.part: self.total})
