@@ -103,7 +103,7 @@ class _Proof:
             else:
                 yield from ([(gap, ranges), first], [(-gap, ranges), second], [first, second])
             return
-        if isinstance(b, int):
+        if isinstance(b, int) and b > 0:  # a case that cannot arise may have put 0 there
             if linear:
                 yield [(_times_divisor(size, weight, atom), ranges)]
             if b <= _LARGEST_SPLIT:

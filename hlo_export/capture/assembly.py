@@ -21,6 +21,7 @@ from lowering.ir import Builder, Calling, Graph, Module, Op, RuntimeScalar, Tens
 from lowering.ir.names import distinct, leaf_names, output_names
 from lowering.passes.branches.emission import emit
 from lowering.passes.branches.guarded import Guarded
+from lowering.passes.cropping import resize_only_crops
 from shape_inference import Condition, Requirement, Shape, SizeEnv
 
 NUMBER_DTYPES = {int: torch.int64, float: torch.float32, bool: torch.bool}
@@ -138,7 +139,7 @@ class Assembly:
         if guarded.is_merged:
             graph = emit(guarded, sizes)
         calling = self._calling(structure, list(names), forward)
-        return Module(graph, sizes, leaf_names(calling.arguments), calling, state)
+        return resize_only_crops(Module(graph, sizes, leaf_names(calling.arguments), calling, state))
 
     @property
     def state_names(self) -> list[str]:

@@ -39,6 +39,10 @@ class Context(Builder):
         """Lower another ATen overload, by its rule or its decomposition."""
         return self.evaluate(op, args, kwargs)
 
+    def holds_here(self, condition: Condition) -> bool:
+        """Whether `condition` is proved for the sizes that get this far, past the model's own tests."""
+        return self.sizes.proves(condition)
+
     def branch(self, test: Condition | Tensor) -> bool:
         """The side that PyTorch's own code takes at a test on sizes, or on a bool scalar."""
         if isinstance(test, Tensor) or self.sizes.holds_for_example(test) is None:

@@ -1,24 +1,13 @@
 """Resizing and reflection padding."""
 
+import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
+from lowering.ir import FLOAT32, INT32, Builder, Op, Tensor
+from lowering.library.filters import Filter, Taps, blend, byte_taps, float_taps, source_positions
+from shape_inference import Size
 
-from lowering.ir import FLOAT32, INT32, Builder, Tensor
-from shape_inference import Size, maximum
-
-
-def source_positions(
-    b: Builder, old: Size, new: Size, mode: str, align_corners: bool, step: Tensor | None, dtype: np.dtype
-) -> Tensor:
-    """Where each new element lies on the old axis, rounded as PyTorch's kernels round it."""
-    places = b.convert(b.iota([new]), dtype)
-    if align_corners:
-        return places * (b.tensor(old - 1, dtype) / maximum(new - 1, 1))
-    step = b.tensor(old, dtype) / new if step is None else b.convert(step, dtype)
-    if mode == "nearest":
-        return places * step
-    return (places + 0.5) * step if mode == "nearest_exact" else (places + 0.5) * step - 0.5
+RESIZE, RESAMPLE = "hlo_export.resize", "hlo_export.resample"
 
 
 def resize_axis(
@@ -54,7 +43,57 @@ def resize(b: Builder, x: Tensor, sizes: Sequence[Size], mode: str, align_corner
         return [x]
 
     attributes = {"mode": mode, "align_corners": align_corners}
-    return b.composite("hlo_export.resize", [x], attributes, decompose, key=tuple(sizes))[0]
+    return b.composite(RESIZE, [x], attributes, decompose, key=tuple(sizes))[0]
+
+
+def resample(b: Builder, x: Tensor, sizes: Sequence[Size], how: Filter) -> Tensor:
+    """Resize the height and width of floats or bytes with a filter. Bytes are rounded after each axis."""
+
+    def decompose(x: Tensor) -> list[Tensor]:
+        for axis in (3, 2):
+            if not b.sizes.equal(x.shape[axis], sizes[axis - 2]):
+                x = blend(b, x, axis, taps_for(b, how, x, axis, sizes[axis - 2]))
+        return [x]
+
+    return b.composite(RESAMPLE, [x], dataclasses.asdict(how), decompose, key=tuple(sizes))[0]
+
+
+def resample_window(
+    b: Builder, x: Tensor, sizes: Sequence[Size], how: Filter, corner: Sequence[Size], window: Sequence[Size]
+) -> Tensor:
+    """A part of what `resample` gives. The composite also takes the `sizes` and the `corner`, as scalars."""
+
+    def decompose(x: Tensor, *scalars: Tensor) -> list[Tensor]:
+        for axis in (3, 2):
+            taps = taps_for(b, how, x, axis, sizes[axis - 2])
+            x = blend(b, x, axis, taps.of_elements(b, b.iota([window[axis - 2]]) + scalars[axis]))
+        return [x]
+
+    scalars = [b.size(size, INT32) for size in (*sizes, *corner)]
+    return b.composite(RESAMPLE, [x, *scalars], dataclasses.asdict(how), decompose, key=(*sizes, *window))[0]
+
+
+def taps_for(b: Builder, how: Filter, x: Tensor, axis: int, new: Size) -> Taps:
+    if x.is_float:
+        return float_taps(b, how, x.shape[axis], new, x.element)
+    return byte_taps(b, how, x.shape[axis], new)
+
+
+def filter_of(op: Op) -> Filter:
+    attributes = op.attributes
+    return Filter(attributes["kernel"], bool(attributes["antialias"]), bool(attributes["align_corners"]))
+
+
+def is_resize(op: Op) -> bool:
+    """Whether `op` resizes a whole tensor, so that it does nothing where the sizes stay."""
+    return op.kind in (RESIZE, RESAMPLE) and len(op.operands) == 1
+
+
+def resize_like(b: Builder, op: Op, x: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """Resize `x` in the way of `op`, for which `is_resize` holds."""
+    if op.kind == RESAMPLE:
+        return resample(b, x, sizes, filter_of(op))
+    return resize(b, x, sizes, op.attributes["mode"], op.attributes["align_corners"])
 
 
 def reflect_axis(b: Builder, x: Tensor, axis: int, low: Size, high: Size) -> Tensor:

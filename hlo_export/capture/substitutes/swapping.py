@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hlo_export.capture.patches import Patches
-from hlo_export.capture.substitutes import boxes, patch_grids, pixtral, roi_heads
+from hlo_export.capture.substitutes import aspect_ratio, boxes, patch_grids, pixtral, roi_heads
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
 from lowering.aten.fx.locations import GENERATED
@@ -55,6 +55,13 @@ SUBSTITUTES = [
 # These take the place of code that they know, and leave any other version to be traced as it is.
 _VISION_UTILS = "transformers.vision_utils"
 _OPTIONAL = [
+    Substitute(
+        "transformers.image_transforms",
+        ["get_size_with_aspect_ratio"],
+        {"ebe72e2a8e10"},
+        aspect_ratio.size_with_aspect_ratio,
+        needs_trace=False,
+    ),
     Substitute(
         _VISION_UTILS,
         ["get_vision_position_ids"],

@@ -1,7 +1,7 @@
 """The builder for one path through a model. It answers each test on a size, and notes where it had a choice.
 
-The graph is built for all sizes, and never simplified by the tests that the path has passed. So the graphs
-of two paths differ only where the model's ops do.
+The graph is built for all sizes, and, but for a crop, never simplified by the tests that the path has passed.
+So the graphs of two paths differ only where the model's ops do.
 """
 
 import copy
@@ -132,6 +132,9 @@ class Path(Context):
             self.progress.has_example &= self.sizes.holds_for_example(guard.outcome) is not False
             self.progress.domain = self.domain.given(guard.outcome)
         return guard.taken
+
+    def holds_here(self, condition: Condition) -> bool:
+        return self.domain.proves(condition)
 
     def _known(self) -> list[Condition]:
         return [*self.domain.conditions, *self.sizes.constraints]

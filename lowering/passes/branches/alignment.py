@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from lowering.ir import Graph, Op, Tensor, inputs_of
+from lowering.library.resampling import is_resize
 from shape_inference import Shape, Size, is_static, names_in, substitute, symbol
 
 _SMALL = 64  # elements, up to which a constant may differ between two ops that are paired
@@ -29,7 +30,8 @@ def outline(op: Op, with_sizes: bool = False) -> Hashable:
     free = tuple(op.definition.sizes) if free is None else free
     attributes = tuple(item for item in op.attributes.items() if item[0] not in free)
     types = tuple((x.element, x.rank) for x in (*op.operands, *op.results))
-    return op.name, attributes, types, _role_of_sizes(op), tuple(map(region_outline, op.regions))
+    regions = () if is_resize(op) else tuple(map(region_outline, op.regions))  # a merge builds those anew
+    return op.name, attributes, types, _role_of_sizes(op), regions
 
 
 def region_outline(graph: Graph, with_sizes: bool = False) -> Hashable:

@@ -9,7 +9,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from lowering.ir import Graph, Location, Op, Tensor, Trait, dtypes, inputs_of, splat_value
+from lowering.ir import Builder, Graph, Location, Op, Tensor, Trait, dtypes, inputs_of, splat_value
+from lowering.library.resampling import is_resize, resize_like
 from lowering.passes.branches.alignment import aligned, constant_key
 from lowering.passes.branches.guarded import ALWAYS, NEVER, Guarded
 from lowering.passes.branches.trials import Specialiser
@@ -22,6 +23,7 @@ from shape_inference import (
     any_of,
     canonical,
     eq,
+    is_static,
     maximum,
     minimum,
     names_in,
@@ -177,7 +179,10 @@ class _Merger:
         attributes = dict(like.attributes)
         for key in like.definition.sizes:
             sizes: list[Any] = [op and op.attributes[key] for op in pair]
-            attributes[key] = self._size(*sizes) if key == "size" else self._shape(*sizes)
+            if like.name == "slice" and key == "limit" and None not in pair:
+                attributes[key] = self._limits(attributes["start"], *pair)  # type: ignore[arg-type]
+            else:
+                attributes[key] = self._size(*sizes) if key == "size" else self._shape(*sizes)
         if like.name == "choose":
             first, second = both(lambda op: op.attributes["test"])
             second = second and self._renamed(second)
@@ -189,10 +194,32 @@ class _Merger:
             attributes["name"] = self.names[attributes["name"]].name  # type: ignore[union-attr]
         operands = tuple(value(*each) for each in _zipped(both(lambda op: op.operands)))
         bodies = _zipped(both(lambda op: op.regions))
-        regions = tuple(self._region(graphs, value, closed=like.name == "composite") for graphs in bodies)
+        if None not in pair and is_resize(like):
+            regions = self._resize_body(like, operands[0], self._shape(*both(lambda op: op.results[0].shape)))
+        else:
+            regions = tuple(self._region(graphs, value, closed=like.name == "composite") for graphs in bodies)
         op = Op(like.name, operands, attributes, like.location, regions)
         op.results = tuple(self._new_tensor(olds, op) for olds in _zipped(both(lambda op: op.results)))
         return op
+
+    def _limits(self, starts: Shape, *slices: Op) -> Shape:
+        """Return where two merged slices end. An axis keeps a fixed length that both sides give it."""
+        limits = []
+        for axis, start in enumerate(starts):
+            ends = [op.attributes["limit"][axis] for op in slices]
+            lengths = {
+                canonical(op.attributes["limit"][axis] - op.attributes["start"][axis]) for op in slices
+            }
+            is_fixed = len(lengths) == 1 and is_static(*lengths)
+            limits.append(canonical(start + lengths.pop()) if is_fixed else self._size(*ends))
+        return tuple(limits)
+
+    def _resize_body(self, like: Op, x: Tensor, shape: Shape) -> tuple[Graph, ...]:
+        """Decompose a resize at the merged sizes, which gives far shorter ones than merging the bodies."""
+        b = Builder(self.fork.region.sizes)
+        made = resize_like(b, like, b.parameter(x.element, x.shape), shape[2:]).op
+        assert made is not None
+        return made.regions
 
     def _new_tensor(self, olds: Sequence[Tensor | None], op: Op | None) -> Tensor:
         present = [x for x in olds if x is not None]
@@ -303,7 +330,9 @@ class _Merger:
     def _relies_on_a_count(self, op: Op) -> bool:
         """Whether `op` is told how many elements it will find. Off its own side, that number is wrong."""
         given, made = (names_in(*(n for x in xs for n in x.shape)) for xs in (op.operands, op.results))
-        return op.name == "composite" and self.fork.region.sizes.depends_on_values(made - given)
+        if op.name != "composite" or is_resize(op):
+            return False
+        return self.fork.region.sizes.depends_on_values(made - given)
 
     def _ops_behind(self, values: Sequence[Tensor]) -> list[Op]:
         """Return the lone ops that `values` depend on, and the shared ones that fold into those."""

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from lowering.ir import Builder, Op, Tensor, splat_value
 from lowering.ir.size_policy import SizePolicy
+from lowering.library.resampling import is_resize
 from lowering.passes.rewriter import Rewriter
 from shape_inference import Condition, Size, SizeEnv, le
 
@@ -40,6 +43,29 @@ class Trial(Rewriter):
         self.values.update(zip(op.results, self.rewrite(op, operands), strict=True))
 
 
+def _on_whole_numbers(op: Op, operands: Sequence[Tensor]) -> Tensor | None:
+    """Return what is left of an op on bytes that were made floats, as around a resize that does nothing."""
+    if not operands or not operands[0].is_float:
+        return None
+    x = source = operands[0]
+    while reshape := source.made_by("reshape"):
+        source = reshape.operands[0]
+    cast = source.made_by("convert")
+    if not cast or cast.operands[0].element != np.uint8:
+        return None
+    limit = splat_value(operands[-1])
+    match op.name:
+        case "round_nearest_even":
+            return x
+        case "maximum" if limit is not None and limit <= 0:
+            return x
+        case "minimum" if limit is not None and limit >= 255:
+            return x
+        case "convert" if op.results[0].element == np.uint8:
+            return x.builder.apply("reshape", cast.operands, shape=x.shape)
+    return None
+
+
 class Specialiser(Trial):
     """A trial that also drops the ops that do nothing at its sizes, such as a reduction over one element."""
 
@@ -54,6 +80,10 @@ class Specialiser(Trial):
         if op.name == "broadcast_in_dim":  # an axis that is 1 only here does not grow
             self._recorder.enforce_op(self.b, op.definition, [x.shape for x in op.operands], op.attributes)
         b = self.b
+        if is_resize(op) and operands[0].shape == tuple(map(self.size, op.results[0].shape)):
+            return operands
+        if (same := _on_whole_numbers(op, operands)) is not None:
+            return [same]
         results = super().rewrite(op, operands)
         if len(results) != 1:
             return results
@@ -63,8 +93,6 @@ class Specialiser(Trial):
                 return [b.full(result.shape, 0, result.element)]
             case "iota" if result.shape == (1,):
                 return [b.full([1], 0, result.element)]
-            case "hlo_export.resize" if operands[0].shape == result.shape:
-                return operands[:1]
             case "reduce" if all(operands[0].shape[axis] == 1 for axis in op.attributes["axes"]):
                 return [b.apply("reshape", operands, shape=result.shape)]
             case "multiply" | "divide" if splat_value(operands[1]) == 1:

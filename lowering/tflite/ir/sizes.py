@@ -1,8 +1,9 @@
 """Symbolic sizes as tensors.
 
 LiteRT can size its outputs before it runs only if every shape comes from the few ops that it evaluates
-while allocating. These include MUL, but not ADD, SUB or DIV. So sums and quotients are measured instead:
-the length of RANGE(a, b, step) is (b - a) / step, rounded up.
+while allocating. These include MUL, but not ADD, SUB or DIV. So sums and quotients are measured instead,
+on matrices without rows, which take no memory however many columns they have. Joining two adds their widths,
+and a slice subtracts, limits or divides one.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from lowering.ir.size_arithmetic import SizeArithmetic
 from lowering.tflite.ir import spans
 from lowering.tflite.ir.division import floor_divide
 from lowering.tflite.ir.graph import UNNAMED, Value
-from shape_inference import DimRange, Size, is_static, le, maximum, minimum, names_in, symbol
+from shape_inference import DimRange, Size, canonical, is_static, le, maximum, minimum, names_in, symbol
 from shape_inference.expressions import SYMBOLIC, FloorDiv, Max, Min, fold
 from shape_inference.solving import find_sources
 
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
 _Count: TypeAlias = int | Value  # never negative
 _Difference: TypeAlias = tuple[_Count, _Count]  # the first minus the second, since a length has no sign
 _CODES = {"add": "ADD", "multiply": "MUL", "maximum": "MAXIMUM", "minimum": "MINIMUM", "EQ": "EQUAL"}
+_NO_ROWS = (0, UNNAMED)
 _MAX_INT32 = 2**31 - 1
-_LONG_RANGE = 1 << 16  # elements
 _TOO_LONG_TO_MEASURE = 1 << 28
 
 
@@ -105,7 +106,8 @@ class SizeValues:
         """Read each Dim from the first input axis that gives it, and return their scalars by name."""
         for name, source in find_sources([x.shape for x in inputs]).items():
             size = self._axis_size(inputs[source.input], source.axis)
-            self._dims[name] = self._range_length(source.offset, size, source.scale)
+            shifted = self._plus(size, max(-source.offset, 0))
+            self._dims[name] = self._tensor(self._excess(shifted, max(source.offset, 0), source.scale))
         return dict(self._dims)
 
     def bind(self, name: str, value: Value) -> None:
@@ -140,7 +142,7 @@ class SizeValues:
         if size not in self._scalars:
             if self.is_measurable(size):
                 plus, minus = self._difference(size)
-                self._scalars[size] = self._range_length(minus, plus, 1)
+                self._scalars[size] = self._tensor(self._excess(plus, minus))
             else:
                 self._scalars[size] = self.computed(size, INT32)
         return self._scalars[size]
@@ -182,7 +184,7 @@ class SizeValues:
         return self.outer is not None and self.outer._is_known_at_allocation(name)
 
     def is_measurable(self, size: Size) -> bool:
-        """Return whether `size` can be made from lengths of ranges, and so be known at allocation."""
+        """Return whether `size` can be measured, and so be known at allocation."""
         size = _without_int32_clamps(size)
         if isinstance(size, int):
             return True
@@ -204,15 +206,37 @@ class SizeValues:
     def _tensor(self, count: _Count) -> Value:
         return self.e.integers(count) if isinstance(count, int) else count
 
-    def _range(self, start: _Count, limit: _Count, step: _Count) -> Value:
-        limits = [self._tensor(count) for count in (start, limit, step)]
-        return self.e.op("RANGE", limits, (UNNAMED,))
+    def _shape_without_rows(self, width: _Count) -> Value:
+        """Return the vector `[0, width]`."""
+        if isinstance(width, int):
+            return self.e.integers([0, width])
+        measured = width.made_by("GATHER")
+        shape = measured and measured.inputs[0].made_by("SHAPE")
+        if shape and shape.inputs[0].shape == _NO_ROWS:
+            return shape.outputs[0]
+        return self.e.binary("MUL", width, self.e.integers([0, 1]))
 
-    def _range_length(self, start: _Count, limit: _Count, step: _Count) -> Value:
-        """Return (limit - start) / step, rounded up. `start` may be negative, but not above `limit`."""
-        if start == 0 and step == 1:
-            return self._tensor(limit)
-        return self._axis_size(self._range(start, limit, step), 0)
+    def _without_rows(self, width: _Count) -> Value:
+        shape = (0, width) if isinstance(width, int) else _NO_ROWS
+        return self.e.op("FILL", [self._shape_without_rows(width), self.e.integers(0)], shape)
+
+    def _sliced_width(self, width: _Count, start: _Count, limit: _Count, step: _Count) -> Value:
+        """Return `len(range(width)[start:limit:step])`."""
+        e = self.e
+        if isinstance(step, int):
+            steps = e.integers([1, step])
+        else:
+            steps = e.concatenate([e.integers([1]), self._as_vector(step)])
+        bounds = [self._shape_without_rows(start), self._shape_without_rows(limit), steps]
+        return self._axis_size(e.op("STRIDED_SLICE", [self._without_rows(width), *bounds], _NO_ROWS), 1)
+
+    def _excess(self, a: _Count, b: _Count, step: _Count = 1) -> _Count:
+        """Return `max(a - b, 0) / step`, rounded up."""
+        if a == 0 or (b == 0 and step == 1):
+            return a
+        if isinstance(a, int) and isinstance(b, int) and isinstance(step, int):
+            return len(range(b, a, step))
+        return self._sliced_width(a, b, a, step)
 
     def _times(self, a: _Count, b: _Count) -> _Count:
         if isinstance(a, int) and isinstance(b, int):
@@ -221,22 +245,15 @@ class SizeValues:
             return 0
         return self.e.binary("MUL", self._tensor(a), self._tensor(b))
 
-    def _plus(self, a: _Count, b: _Count) -> _Count:
-        """Return `a + b`, as the length of the range from `-a` to `b`."""
-        if isinstance(a, int) and isinstance(b, int):
-            return a + b
-        if isinstance(b, int):  # negating a number takes no op
-            a, b = b, a
-        return self._range_length(self._times(a, -1), b, 1)
-
-    def _minimum(self, a: _Count, b: _Count) -> _Count:
-        """Return `min(a, b)`, as the length of the first `b` elements of a range of `a`."""
-        if 0 in (a, b):
-            return 0
-        if isinstance(a, int) and a > _LONG_RANGE:  # only `a` takes memory
-            a, b = b, a
-        limits = [self.e.integers([0]), self._as_vector(self._tensor(b)), self.e.integers([1])]
-        return self._axis_size(self.e.op("STRIDED_SLICE", [self._range(0, a, 1), *limits], (UNNAMED,)), 0)
+    def _plus(self, *counts: _Count) -> _Count:
+        number = sum(count for count in counts if isinstance(count, int))
+        terms: list[_Count] = [count for count in counts if not isinstance(count, int)]
+        if number or not terms:
+            terms.append(number)
+        if len(terms) == 1:
+            return terms[0]
+        joined = self.e.op("CONCATENATION", list(map(self._without_rows, terms)), _NO_ROWS, axis=1)
+        return self._axis_size(joined, 1)
 
     def _difference(self, size: Size) -> _Difference:
         """Return `size` as one count minus another, which needs no proof about the sign of any part."""
@@ -262,18 +279,18 @@ class SizeValues:
         return None
 
     def _measured_outside(self, size: Size) -> Value:
-        """Return `size` as the length of a vector that the outer subgraph passes in.
+        """Return `size` as the width of a matrix that the outer subgraph passes in.
 
         At allocation a subgraph knows the shapes of its inputs, but not their contents.
         """
         assert self.outer is not None
         self.outer.e.location = self.e.location
-        return self._axis_size(self.outer.iota(size), 0)
+        return self._axis_size(self.outer._without_rows(self.outer.scalar(size)), 1)
 
     def _from_parts(self, size: sympy.Expr) -> _Difference:
         if size.is_Add:
             plus, minus = zip(*map(self._difference, size.args), strict=True)
-            return functools.reduce(self._plus, plus), functools.reduce(self._plus, minus)
+            return self._plus(*plus), self._plus(*minus)
         if size.is_Mul or size.is_Pow:
             factors = [size.base] * int(size.exp) if size.is_Pow else size.args
             return functools.reduce(self._product, map(self._factor, factors))
@@ -297,18 +314,17 @@ class SizeValues:
     def _quotient(self, top: Size, bottom: Size) -> _Difference:
         plus, minus = self._difference(top)
         bottom = self.e.env.simplify(maximum(bottom, 1))
-        if minus != 0:  # (plus - minus) // n == (plus + minus * (n - 1)) // n - minus
-            plus = self._plus(plus, self._times(minus, self.scalar(bottom - 1)))
-        # The range from -1 has one element more than the quotient, so 1 more is subtracted.
-        return self._range_length(-1, plus, self.scalar(bottom)), self._plus(minus, 1)
+        step, less = (n if isinstance(n, int) else self.scalar(n) for n in (bottom, canonical(bottom - 1)))
+        if_positive = self._excess(plus, self._plus(minus, less), step)
+        return if_positive, 0 if self.e.env.is_evident(le(0, top)) else self._excess(minus, plus, step)
 
     def _extreme(self, size: sympy.Expr) -> _Difference:
-        """Return a minimum or a maximum. The same amount is added to both sides, to make them counts."""
-        (a, a_minus), (b, b_minus) = map(self._difference, size.args)
-        a = self._plus(a, b_minus)
-        b = self._plus(b, a_minus)
-        added = self._plus(a_minus, b_minus)
+        """Return a minimum or a maximum, from the amount by which one side exceeds the other."""
+        first, second = sorted(size.args, key=lambda side: side.is_Integer)
+        (a, a_minus), (b, b_minus) = self._difference(first), self._difference(second)
+        if isinstance(size, Min) and a_minus == 0 and b_minus == 0:
+            return self._sliced_width(a, 0, b, 1), 0
+        excess = self._excess(self._plus(a, b_minus), self._plus(b, a_minus))
         if isinstance(size, Min):
-            return self._minimum(a, b), added
-        # max(a, b) == a + b - min(a, b)
-        return self._plus(a, b), self._plus(self._minimum(a, b), added)
+            return a, self._plus(a_minus, excess)
+        return self._plus(b, excess), b_minus

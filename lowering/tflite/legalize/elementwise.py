@@ -210,16 +210,16 @@ def select(c: Legalizer, op: Op, where: View, x: View, y: View) -> View:
     return pointwise(c, c.e.select, where, x, y)
 
 
+def bytes_as_floats(c: Legalizer, x: Value) -> Value:
+    """XNNPACK casts no integers, so a camera's bytes are dequantised with a scale of 1."""
+    is_image = x.rank > 2 and c.e.profile.has_integer_kernels
+    return (is_image and dequantized(c, x, Grid(UINT8, 1.0, 0))) or c.e.cast(x, FLOAT32)
+
+
 @handles("convert")
 def convert(c: Legalizer, op: Op, x: View) -> View:
-    """Cast `x`. XNNPACK casts no integers, so a camera's bytes are dequantised with a scale of 1."""
-    is_image = op.operands[0].element == UINT8 and op.results[0].element == FLOAT32 and x.value.rank > 2
-    if (
-        is_image
-        and c.e.profile.has_integer_kernels
-        and (value := dequantized(c, x.value, Grid(UINT8, 1.0, 0)))
-    ):
-        return x.holding(value)
+    if op.operands[0].element == UINT8 and op.results[0].element == FLOAT32 and x.value.rank > 2:
+        return x.holding(bytes_as_floats(c, x.value))
     return pointwise(c, lambda x: c.rounded(x, op.results[0].element), x)
 
 

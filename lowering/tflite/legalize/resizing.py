@@ -2,10 +2,15 @@
 
 import numpy as np
 
-from lowering.ir import Op
+from lowering.ir import INT32, Builder, Op, Tensor, Trait
+from lowering.ir.elements import size_in
+from lowering.library.resampling import RESAMPLE, RESIZE, filter_of
 from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.ir.graph import Enlargement, Value
+from lowering.tflite.ir.grids import UINT8
 from lowering.tflite.legalize import views, windows
+from lowering.tflite.legalize.banded import Axis, Resampler
+from lowering.tflite.legalize.elementwise import bytes_as_floats
 from lowering.tflite.legalize.emptiness import may_be_empty
 from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.movement import sliced
@@ -16,7 +21,7 @@ BLEND_NAME = "bilinear blend"  # of the convolutions whose kernels are no weight
 BLEND_STEP = 1 / 16  # which divides each of their taps
 
 
-@handles("hlo_export.resize")
+@handles(RESIZE)
 def resize(c: Legalizer, op: Op, x: View) -> View | None:
     e = c.e
     mode = op.attributes["mode"]
@@ -44,6 +49,35 @@ def resize(c: Legalizer, op: Op, x: View) -> View | None:
     if is_whole and e.env.same_shape(stored[1:3], [factor * size for size in image.shape[1:3]]):
         result.enlarges = Enlargement(image, factor, is_bilinear=mode == "linear")
     return View.laid_out(result, layout, shape)
+
+
+@handles(RESAMPLE)
+def resample(c: Legalizer, op: Op, x: View, *scalars: View) -> View | None:
+    how = filter_of(op)
+    shape = op.results[0].shape
+    is_bytes = op.operands[0].element == UINT8
+    if not (is_bytes or how.antialias) or x.value.constant or may_be_empty(c, x.shape + shape):
+        return None
+    sizes = [size_in(c.sizes, each) for each in op.operands[1:3]] or shape[2:]
+    if None in sizes:
+        return None
+    is_finite = not c.keep_nan or _holds_integers(op.operands[0])
+    if is_bytes:
+        x = x.holding(bytes_as_floats(c, x.value))
+
+    def formula(b: Builder, x: Tensor, *scalars: Tensor) -> Tensor:
+        axes = map(Axis, sizes, shape[2:], scalars[2:] or (None, None))
+        return Resampler(b, how, is_bytes, is_finite).resized(x, *axes)
+
+    with c.wide(is_needed=is_static(*x.shape[2:], *sizes)):  # the weights are then computed ahead of time
+        result = c.expand(formula, x, *scalars)
+    return result.holding(c.e.cast(result.value, INT32)) if is_bytes else result
+
+
+def _holds_integers(x: Tensor) -> bool:
+    while x.is_float and x.op and (x.op.name == "convert" or x.op.has(Trait.REARRANGES)):
+        x = x.op.operands[0]
+    return x.element.itemsize == 1 and not x.is_float
 
 
 def _bilinear_double(e: Emitter, image: Value) -> Value:

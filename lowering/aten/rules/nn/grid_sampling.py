@@ -10,8 +10,8 @@ import torch
 from lowering.aten.promotion import promoting
 from lowering.aten.registry import aten, rule
 from lowering.aten.rules.common import absolute, floor, is_nan, round_even
-from lowering.aten.rules.nn.interpolation import cubic
 from lowering.ir import Builder, Tensor
+from lowering.library.filters import cubic
 from shape_inference import Size, maximum
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)

@@ -1,9 +1,7 @@
 """`interpolate` in every mode."""
 
-import functools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -12,51 +10,15 @@ import torch
 
 from lowering.aten.promotion import narrow, widen
 from lowering.aten.registry import aten, rule
-from lowering.aten.rules.common import absolute, along, element, existing, floor, is_number
-from lowering.aten.rules.pointwise.transcendental import sinc
+from lowering.aten.rules.common import existing, is_number
 from lowering.ir import Builder, RuntimeScalar, Tensor, Unsupported
-from lowering.library.resampling import resize, resize_axis, source_positions
-from shape_inference import (
-    Condition,
-    Size,
-    all_of,
-    any_of,
-    ceildiv,
-    eq,
-    floordiv,
-    le,
-    lt,
-    maximum,
-    mod,
-    ne,
-    negate,
-)
+from lowering.library.filters import Filter, blend, byte_taps, float_taps
+from lowering.library.resampling import resample, resize, resize_axis
+from shape_inference import Condition, Size, all_of, any_of, eq, floordiv, le, lt, mod, ne, negate
 
 Scale = float | RuntimeScalar | None
 _LONGEST_AXIS = 1 << 18
-_MOST_UNROLLED_TAPS = 9  # XLA runs a sum of gathers several times faster than a reduction of one
 _SMALL_IMAGE = 128  # eager has another kernel up to this height plus width
-
-
-def cubic(b: Builder, distance: Tensor, a: float = -0.75) -> Tensor:
-    """Keys' cubic convolution kernel."""
-    d = absolute(distance)
-    outer = b.select(d >= 2, 0, ((a * d - 5 * a) * d + 8 * a) * d - 4 * a)
-    return b.select(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, outer)
-
-
-def _blend(b: Builder, x: Tensor, axis: int, places: Tensor, weights: Tensor) -> Tensor:
-    """Each row of `places` and `weights` makes one new element."""
-    taps = places.shape[1]
-    if not isinstance(taps, int) or taps > _MOST_UNROLLED_TAPS:
-        taken = b.take(x, places, axis)
-        return b.reduce(taken * b.broadcast(weights, taken.shape, [axis, axis + 1]), "add", [axis + 1])
-
-    def tap(i: int) -> Tensor:
-        taken = b.take(x, element(b, places, 1, i), axis)
-        return taken * along(b, element(b, weights, 1, i), taken, axis)
-
-    return functools.reduce(operator.add, map(tap, range(taps)))
 
 
 def _reciprocal(b: Builder, scale: float | RuntimeScalar, dtype: torch.dtype) -> Tensor:
@@ -80,47 +42,18 @@ def _step(
     return b.select(b.truth(ignored), b.tensor(old, dtype) / new, step)
 
 
-def _bicubic_axis(b: Builder, x: Tensor, axis: int, new: Size, align_corners: bool, scale: Scale) -> Tensor:
-    old, step = x.shape[axis], None if scale is None else _reciprocal(b, scale, x.dtype)
-    position = b.unsqueeze(source_positions(b, old, new, "cubic", align_corners, step, x.dtype), 1)
-    places = floor(position) + b.constant([-1, 0, 1, 2], x.dtype)
-    taps = b.clamp(b.convert(places, torch.int32), 0, old - 1)
-    return _blend(b, x, axis, taps, cubic(b, position - places))
-
-
-def _antialiased(radius: int, kernel: Callable[[Builder, Tensor], Tensor]) -> Callable[..., Tensor]:
-    """When shrinking, the kernel widens so that it covers every input."""
-
-    def resample(b: Builder, x: Tensor, axis: int, new: Size, align_corners: bool, scale: Scale) -> Tensor:
-        old = x.shape[axis]
-        if b.sizes.equal(old, new):
-            return x
-        top, bottom = (old - 1, maximum(new - 1, 1)) if align_corners else (old, new)
-        step = b.tensor(top, x.dtype) / bottom
-        if align_corners:
-            step = b.select(b.truth(eq(new, 1)), 0, step)
-        elif scale:
-            step = b.select(b.truth(eq(old, new)), 1, _reciprocal(b, scale, x.dtype))
-        is_fixed = isinstance(scale, float) and not align_corners
-        widest = math.ceil(1 / scale) if is_fixed else maximum(ceildiv(top, bottom), 1)  # type: ignore[operator]
-        stretch = b.maximum(step, 1)
-        centre = b.unsqueeze((b.convert(b.iota([new]), x.dtype) + 0.5) * step, 1)
-        first = b.maximum(b.convert(centre - stretch * radius + 0.5, torch.int32), 0)
-        places = first + b.iota([2 * radius * widest + 1])
-        used = places < b.minimum(b.convert(centre + stretch * radius + 0.5, torch.int32), old)
-        weights = b.select(used, kernel(b, (b.convert(places, x.dtype) - centre + 0.5) / stretch), 0)
-        weights = weights / b.reduce(weights, "add", [1], keepdim=True)
-        return _blend(b, x, axis, b.select(used, places, b.minimum(first, old - 1)), weights)
-
-    return resample
-
-
-_FILTERS: dict[str, Callable[..., Tensor]] = {
-    "cubic": _bicubic_axis,
-    "linear_antialiased": _antialiased(1, lambda b, d: b.maximum(1 - absolute(d), 0)),
-    "cubic_antialiased": _antialiased(2, lambda b, d: cubic(b, d, -0.5)),
-    "lanczos_antialiased": _antialiased(3, lambda b, d: b.select(absolute(d) < 3, sinc(d) * sinc(d / 3), 0)),
-}
+def _filter_axis(b: Builder, x: Tensor, axis: int, new: Size, how: Filter, scale: Scale) -> Tensor:
+    """One axis of `resample`, where a `scale` may override the ratio of the sizes."""
+    old = x.shape[axis]
+    if (how.antialias or not x.is_float) and b.sizes.equal(old, new):
+        return x
+    if not x.is_float:
+        if isinstance(scale, RuntimeScalar):
+            raise Unsupported("the scale factor of bytes depends on a size or a value", "pass size= instead")
+        return blend(b, x, axis, byte_taps(b, how, old, new, scale))
+    step = _step(b, old, new, scale, eq(old, new) if how.antialias else any_of(), x.dtype)
+    width = how.width(math.ceil(1 / scale), 1) if isinstance(scale, float) else None
+    return blend(b, x, axis, float_taps(b, how, old, new, x.element, step, width))
 
 
 def _rounds_alike(b: Builder, size: Size, scale: float, ratio: Fraction) -> Condition:
@@ -166,20 +99,23 @@ def _interpolate(
     b: Builder, x: Tensor, sizes: Sequence[Size], scales: Sequence[Scale], mode: str, align_corners: bool
 ) -> Tensor:
     dtype = x.dtype
-    if not mode.startswith("nearest"):
-        if not dtype.is_floating_point:
-            raise Unsupported(
-                "PyTorch interpolates integers in fixed point", "convert the input to float first"
-            )
+    is_nearest = mode.startswith("nearest")
+    if not is_nearest and dtype.is_floating_point:
         x = widen(b, x)
+    elif not is_nearest and (dtype != torch.uint8 or len(sizes) != 2):
+        raise Unsupported("PyTorch blends no integers but uint8 images", "convert the input to float first")
     axes = zip(x.shape[2:], sizes, scales, strict=True)
     scales = [None if align_corners else _own_scale(b, *each) for each in axes]
-    if mode not in _FILTERS and not any(scales):
-        same = b.sizes.same_shape(x.shape[2:], sizes)
-        return narrow(b, x if same else resize(b, x, sizes, mode, align_corners), dtype)
+    how = None
+    if not is_nearest and (mode != "linear" or not x.is_float):
+        how = Filter(mode.removesuffix("_antialiased"), mode.endswith("_antialiased"), bool(align_corners))
+    if not any(scales):
+        if not b.sizes.same_shape(x.shape[2:], sizes):
+            x = resample(b, x, sizes, how) if how else resize(b, x, sizes, mode, align_corners)
+        return narrow(b, x, dtype)
     for axis, (size, scale) in reversed(list(enumerate(zip(sizes, scales, strict=True), 2))):
-        if mode in _FILTERS:
-            x = _FILTERS[mode](b, x, axis, size, align_corners, scale)
+        if how:
+            x = _filter_axis(b, x, axis, size, how, scale)
         else:
             ignored = _ignores_scale(mode, x.shape[axis], size, sizes)
             real = x.dtype if mode == "linear" else torch.float32

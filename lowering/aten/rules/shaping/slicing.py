@@ -4,14 +4,29 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 
+from lowering.aten.context import Context
 from lowering.aten.registry import Rule, aten, rule
 from lowering.aten.rules.common import checked_index, element
 from lowering.aten.rules.shaping.views import as_strided, diagonal
 from lowering.ir import Builder, RuntimeScalar, Tensor, Unsupported
 from lowering.library.views import write_through
-from shape_inference import Condition, Size, all_of, ceildiv, eq, floordiv, le, lt, maximum, minimum, mod
+from shape_inference import (
+    Condition,
+    Size,
+    all_of,
+    canonical,
+    ceildiv,
+    eq,
+    floordiv,
+    le,
+    lt,
+    maximum,
+    minimum,
+    mod,
+)
 
 _END = 2**62  # what PyTorch passes for an open end is at least this
 _PARTS = "the number of parts"
@@ -37,11 +52,20 @@ def _clamped(b: Builder, position: Any, size: Size, default: Size) -> Size:
     return b.sizes.simplify(minimum(maximum(_from_start(b, position, size), 0), size))
 
 
+def _is_whole_window(b: Builder, start: Any, end: Any, size: Size) -> bool:
+    """Whether a slice has a fixed length and a start that moves, and lies within the axis, as a crop does."""
+    if not all(isinstance(x, sympy.Expr) for x in (start, end)) or b.in_region or not isinstance(b, Context):
+        return False
+    length = canonical(end - start)
+    return isinstance(length, int) and length > 1 and b.holds_here(all_of(le(0, start), le(end, size)))
+
+
 @rule(aten.slice.Tensor, aten.slice_copy.Tensor)
 def slice_(b: Builder, x: Tensor, dim: int, start: Any, end: Any, step: Size) -> Tensor:
     axis = dim % x.rank
-    start = _clamped(b, start, x.shape[axis], 0)
-    end = b.sizes.simplify(maximum(_clamped(b, end, x.shape[axis], x.shape[axis]), start))
+    if not _is_whole_window(b, start, end, x.shape[axis]):
+        start = _clamped(b, start, x.shape[axis], 0)
+        end = b.sizes.simplify(maximum(_clamped(b, end, x.shape[axis], x.shape[axis]), start))
     if isinstance(step, int):
         return b.slice_axis(x, axis, start, end, step)
     return b.take(x, b.iota([ceildiv(end - start, step)]) * step + start, axis)

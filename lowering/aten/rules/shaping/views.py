@@ -8,7 +8,7 @@ import torch
 from lowering.aten.registry import aten, rule
 from lowering.aten.rules.common import axis_of, element, replaced
 from lowering.aten.rules.indexing.items import item
-from lowering.ir import Builder, Tensor, Unsupported
+from lowering.ir import Builder, Tensor, Unsupported, sorting_order
 from shape_inference import Size, eq, floordiv, le, maximum, minimum, product
 
 prims: Any = torch.ops.prims
@@ -134,11 +134,30 @@ def unfold(b: Builder, x: Tensor, dim: int, size: Size, step: Size) -> Tensor:
     return b.move_axis(windows, axis + 1, x.rank)
 
 
+def _as_transpose(b: Builder, x: Tensor, shape: Sequence[Size], strides: Sequence[Size]) -> Tensor | None:
+    """`as_strided` without a gather, if the strides only put all the elements of `x` in another order."""
+    pending = [axis for axis, size in enumerate(shape) if size != 1]
+    order: list[int] = []  # from the outermost in memory
+    while pending:
+        step = product(shape[axis] for axis in order)
+        fitting = [axis for axis in pending if strides[axis] == step]
+        if not fitting:
+            return None
+        pending.remove(fitting[0])
+        order.insert(0, fitting[0])
+    if product(shape) != x.numel:
+        return None
+    stored = b.reshape(x, [shape[axis] for axis in order])
+    return b.reshape(b.transpose(stored, sorting_order(order)), shape)
+
+
 @rule(aten.as_strided, aten.as_strided_copy)
 def as_strided(
     b: Builder, x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
 ) -> Tensor:
     """The driver admits only an `x` that starts its storage and is contiguous."""
+    if not offset and (transposed := _as_transpose(b, x, shape, strides)) is not None:
+        return transposed
     last = (offset or 0) + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if 0 not in shape:
         b.require(le(last + 1, x.numel), "it reads memory outside its input")
