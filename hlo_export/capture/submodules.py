@@ -12,6 +12,7 @@ import torch
 from hlo_export.capture.internals import MODULE_CALL, run_hooks_of_failure
 from hlo_export.capture.patches import Patches
 from hlo_export.capture.scopes import Ending, Scope, Unlike
+from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing.signals import CannotJoin, running
 from hlo_export.capture.tracing.tracer import Tracer
 from hlo_export.capture.tracing.user_ops import call_as_user_op
@@ -22,9 +23,16 @@ def patch(patches: Patches) -> None:
     """Let a trace take over the calls of submodules, by setting `Tracer.call_module`."""
     original = getattr(torch.nn.Module, MODULE_CALL)
 
+    @functools.cache
+    def layer_names(snapshot: Snapshot) -> dict[int, str]:
+        with paused():
+            return {id(module): name for name, module in snapshot.named_modules()}
+
     def run(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        tracer = running.tracer
+        tracer, outer = running.tracer, running.layer
         try:
+            if tracer is not None:
+                running.layer = layer_names(tracer.session.snapshot).get(id(module), outer)
             if tracer is not None and (request := tracer.dispatcher.user_ops.of_module(module)):
                 plainly = functools.partial(original, module, *args, **kwargs)
                 return call_as_user_op(tracer, request, module, (args, kwargs), plainly)
@@ -32,6 +40,8 @@ def patch(patches: Patches) -> None:
         except Exception:
             run_hooks_of_failure(module, args, kwargs)
             raise
+        finally:
+            running.layer = outer
 
     def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         tracer = running.tracer

@@ -6,7 +6,7 @@ import contextlib
 import linecache
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shape_inference import ExportError
 
@@ -18,6 +18,8 @@ class Location:
     op: str = ""
     file: str = ""
     line: int = 0
+    # The name of the innermost module. Tests and obstacles of one line are one, whichever layer runs it.
+    layer: str = field(default="", compare=False)
 
     @classmethod
     def parse(cls, text: str) -> Location:

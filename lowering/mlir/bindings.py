@@ -93,10 +93,15 @@ def from_record(record: Any) -> dict[str, Any]:
 def to_location(location: Location) -> Any:
     file = portable_path(location.file).encode(errors="backslashreplace").decode()
     place = ir.Location.file(file, location.line, 0) if file else None
+    if location.op and location.layer:
+        place = ir.Location.name(location.layer.encode(errors="backslashreplace").decode(), place)
     return ir.Location.name(location.op, place) if location.op else place or ir.Location.unknown()
 
 
 def from_location(location: Any) -> Location:
     op = getattr(location, "name_str", "")
     place = location.child_loc if op else location
-    return Location(op, place.filename, place.start_line) if hasattr(place, "filename") else Location(op)
+    layer = getattr(place, "name_str", "")
+    place = place.child_loc if layer else place
+    file, line = (place.filename, place.start_line) if hasattr(place, "filename") else ("", 0)
+    return Location(op, file, line, layer)

@@ -70,7 +70,7 @@ class _Writer:
     def __init__(self, module: Any, sizes: SizeEnv, options: WriterOptions) -> None:
         self.top, self.sizes, self.options = Scope(module.body, sizes), sizes, options
         self.weights: dict[str, Any] = {}
-        self.locations: dict[Location, Any] = {}
+        self.locations: dict[tuple[Location, str], Any] = {}
         # By the body and whether its results must be exact: the function, and the Dims that it takes.
         self.decompositions: dict[tuple[Graph, bool], tuple[str, list[str]]] = {}
 
@@ -111,9 +111,9 @@ class _Writer:
 
     def body(self, scope: Scope, graph: Graph, exact: Collection[Op]) -> None:
         for op in graph.ops:
-            if op.location not in self.locations:
-                self.locations[op.location] = to_location(op.location)
-            scope.location = self.locations[op.location]
+            if (key := (op.location, op.location.layer)) not in self.locations:
+                self.locations[key] = to_location(op.location)
+            scope.location = self.locations[key]
             scope.values.update(zip(op.results, self.op(scope, op, exact), strict=True))
 
     def op(self, scope: Scope, op: Op, exact: Collection[Op]) -> Sequence[Any]:

@@ -14,6 +14,7 @@ from types import FrameType
 from torch.optim import lr_scheduler
 
 from hlo_export.capture.tracing.flow import CodeKey, key_of
+from hlo_export.capture.tracing.signals import running
 from lowering.aten.fx.locations import is_users, source_file
 from lowering.ir import Location
 
@@ -95,11 +96,11 @@ def failing_line(error: BaseException) -> Location:
 
 def _innermost(op: str, lines: Iterable[tuple[FrameType, int]]) -> Location:
     """A line of 0 is the one that is running. A model of stock layers gives its outermost `forward`."""
-    found = Location(op)
+    found = Location(op, layer=running.layer)
     for frame, line in lines:
         file = frame.f_code.co_filename
         if is_model_file(file) and file != "<string>":  # which is generated, as a dataclass's methods are
-            return Location(op, source_file(frame), line or frame.f_lineno)
+            return Location(op, source_file(frame), line or frame.f_lineno, running.layer)
         if frame.f_code.co_name == "forward" and not is_our_file(file):
-            found = Location(op, source_file(frame), line or frame.f_lineno)
+            found = Location(op, source_file(frame), line or frame.f_lineno, running.layer)
     return found

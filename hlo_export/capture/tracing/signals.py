@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class _Running(threading.local):
     tracer: Tracer | None = None
+    layer = ""  # the name of the innermost submodule that it is in
 
 
 running = _Running()  # the trace that this thread is in

@@ -39,4 +39,5 @@ def _innermost(trace: str) -> tuple[str, int]:
 def location_of(node: Any) -> Location:
     name = getattr(node.target, "__name__", str(node.target))
     op = str(node.target) if hasattr(node.target, "overloadpacket") else name
-    return Location(op, *_innermost(node.meta.get("stack_trace") or ""))
+    layers = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return Location(op, *_innermost(node.meta.get("stack_trace") or ""), layers[-1] if layers else "")

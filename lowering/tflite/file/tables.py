@@ -11,6 +11,7 @@ import numpy as np
 from lowering.ir.names import claim
 from lowering.ir.stages import run_pass
 from lowering.tflite import packages
+from lowering.tflite.file import naming
 from lowering.tflite.ir import folding
 from lowering.tflite.ir.graph import RESOURCE, UNNAMED, Node, Subgraph, Value
 from lowering.tflite.ir.grids import Grid, Scales
@@ -59,6 +60,9 @@ def build_model(entries: Mapping[str, Entry], metadata: Mapping[str, np.ndarray]
     inner = dict.fromkeys(subgraph for main in mains for subgraph in main.walk() if subgraph is not main)
     tables = _Tables([*mains, *inner])
     signatures = [tables.add_entry(name, entry) for name, entry in entries.items()]
+    if metadata:  # a file without any is only for our own use
+        sources = naming.pack_sources([*mains, *inner])
+        metadata = {**metadata, naming.SOURCES_KEY: np.frombuffer(sources, np.uint8)}
     notes = [_make("Metadata", name=name, buffer=tables.buffer(data)) for name, data in metadata.items()]
     return _make(
         "Model",
@@ -188,7 +192,7 @@ class _Tables:
         element = "RESOURCE" if value.dtype == RESOURCE else value.dtype.name.upper()
         return _make(
             "Tensor",
-            name=self._unique(value.name or _default_name(value)),
+            name=self._unique(value.name or naming.tensor_name(value)),
             type=getattr(packages.schema().TensorType, element),
             shape=shape,
             shapeSignature=None if is_static(*value.shape) else signature,
@@ -215,11 +219,3 @@ class _Tables:
         """Return a name that no other tensor has. Tools such as Vela tell tensors apart by their names."""
         name = name.encode(errors="replace").decode()
         return claim(name, self._names, lambda count: name + f"#{len(self._names)}" * count)
-
-
-def _default_name(value: Value) -> str:
-    if value.constant:
-        return "constant"
-    if value.node is None:
-        return "argument"
-    return value.node.location.op or value.node.code

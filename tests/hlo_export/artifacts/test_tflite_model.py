@@ -102,7 +102,7 @@ def test_a_loaded_file_knows_its_dims(pool_file):
 
 def test_the_dims_are_plain_json_in_the_metadata(pool_file):
     model = bare_litert.tables(pool_file)
-    entry, oldest = model.metadata
+    entry, _, oldest = model.metadata
     assert oldest.name == b"min_runtime_version" and bytes(
         model.buffers[oldest.buffer].data
     ) == b"2.14.0" + bytes(10)
