@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from hlo_export.artifacts import bundle
+from hlo_export.artifacts import bundle, pruning
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.state import State
 from hlo_export.errors import ExportError
@@ -47,6 +47,18 @@ class Methods(dict[str, Program]):
     def fresh(self) -> "Methods":
         """The same programs with their initial state. Calls to these do not change those."""
         return Methods(with_fresh_state(self))
+
+    def with_outputs(self, *names: str) -> "Methods":
+        """As `Program.with_outputs`, for each method that has any of these. The others stay whole."""
+        callings = {key: program.signature.calling for key, program in self.items()}
+        pruning.require_outputs(callings.values(), names)
+        found, state = Methods(), self._first.shared_state.for_variant()
+        for key, program in self.items():
+            if any(pruning.outputs_named(callings[key], name) for name in names):
+                found[key] = program.derived(functools.partial(pruning.keep_outputs, names=names), state)
+            else:
+                found[key] = program.with_state(state)
+        return found
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one bundle, with each weight once. The state is saved as it was at export."""

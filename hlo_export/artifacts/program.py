@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hlo_export.artifacts import bundle
+from hlo_export.artifacts import bundle, pruning
 from hlo_export.artifacts.artifact import Artifact
 from hlo_export.artifacts.state import State
 from hlo_export.errors import ExportError, ShapeError
@@ -189,6 +189,14 @@ class Program(Artifact):
         program.verification = None
         program._buckets = BucketBounds(self._module.sizes, {**(buckets or {}), **more})
         return program
+
+    def with_outputs(self, *names: str) -> "Program":
+        """The program with only these outputs, and the work that they need. The others become None.
+
+        A name is one of `signature.outputs`, or a field of the result, such as "hidden_states".
+        """
+        pruning.require_outputs([self.signature.calling], names)
+        return self.derived(lambda module: pruning.keep_outputs(module, names))
 
     def refine(self, *args: Any, **kwargs: Any) -> "Program":
         """The static program for these inputs, or for these shapes, one for each input tensor."""

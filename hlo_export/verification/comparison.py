@@ -180,6 +180,8 @@ class Comparison:
             call = functools.partial(self._as_exported.call, call)
         with priming.primed(self._settings):
             results = self._results(call, self._for_reference(tensors))
+        if self.model is not None:
+            results = [x for place, x in enumerate(results) if place not in self.signature.calling.dropped]
         state = {name: session.state(name) for name in self.initial}
         state = {name: x.detach().clone() for name, x in state.items() if torch.is_tensor(x)}
         numbers = {i for i, x in enumerate(results) if not torch.is_tensor(x)}

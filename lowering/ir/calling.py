@@ -17,7 +17,7 @@ _LEAF_KINDS = ("tensor", "int", "float", "bool")
 IGNORED: Tree = {"constant": None, "ignored": True}  # an argument that another producer did not record
 _MAX_DEPTH = 64
 _VERSION = 1
-_OPTIONAL = ("required", "squeezed")
+_OPTIONAL = ("required", "squeezed", "dropped")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Calling:
     required: Sequence[str] = ()  # constant arguments that were not exported at the model's default
     # For an output, by its index, the axes that the model's own result lacks when their size is 1.
     squeezed: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    dropped: Sequence[int] = ()  # among the tensors and numbers that the model returns, those left out
 
     @classmethod
     def flat(cls, inputs: int, outputs: int) -> "Calling":
@@ -59,7 +60,8 @@ class Calling:
         lists = data["mutated_inputs"], data["channels_last"], list(data.get("required", ()))
         squeezed = _squeezed_axes(data.get("squeezed", []), len(names))
         arguments = dict(data["arguments"])
-        calling = cls(arguments, list(data["positional"]), data["result"], names, *lists, squeezed)
+        dropped = tuple(data.get("dropped", ()))
+        calling = cls(arguments, list(data["positional"]), data["result"], names, *lists, squeezed, dropped)
         for tree in calling.arguments.values():
             validate(tree, inputs)
         validate(calling.result, len(names))
