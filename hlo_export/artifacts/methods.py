@@ -50,11 +50,10 @@ class Methods(dict[str, Program]):
 
     def with_outputs(self, *names: str) -> "Methods":
         """As `Program.with_outputs`, for each method that has any of these. The others stay whole."""
-        callings = {key: program.signature.calling for key, program in self.items()}
-        pruning.require_outputs(callings.values(), names)
+        pruning.require_outputs([program.signature for program in self.values()], names)
         found, state = Methods(), self._first.shared_state.for_variant()
         for key, program in self.items():
-            if any(pruning.outputs_named(callings[key], name) for name in names):
+            if any(pruning.outputs_named(program.signature.calling, name) for name in names):
                 found[key] = program.derived(functools.partial(pruning.keep_outputs, names=names), state)
             else:
                 found[key] = program.with_state(state)

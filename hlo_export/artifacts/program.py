@@ -195,7 +195,7 @@ class Program(Artifact):
 
         A name is one of `signature.outputs`, or a field of the result, such as "hidden_states".
         """
-        pruning.require_outputs([self.signature.calling], names)
+        pruning.require_outputs([self.signature], names)
         return self.derived(lambda module: pruning.keep_outputs(module, names))
 
     def refine(self, *args: Any, **kwargs: Any) -> "Program":

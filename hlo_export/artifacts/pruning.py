@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from hlo_export.errors import ExportError
+from hlo_export.interface.signature import Signature
 from lowering.ir import Calling, Graph, Module, Op, Tensor, inputs_of
 from lowering.ir.calling import Tree, leaves
 from shape_inference import SizeEnv, names_in
@@ -20,7 +21,10 @@ def outputs_named(calling: Calling, name: str) -> list[int]:
     return [index for path, index in leaves(calling.result) if path[:1] == (name,)]
 
 
-def require_outputs(callings: Collection[Calling], names: Collection[str]) -> None:
+def require_outputs(signatures: Collection[Signature], names: Collection[str]) -> None:
+    if any(each.task or each.generation for each in signatures):
+        raise ExportError("a program for a task needs all its outputs")
+    callings = [each.calling for each in signatures]
     known = ", ".join(dict.fromkeys(name for calling in callings for name in calling.output_names)) or "none"
     if not names:
         raise ExportError(f"name an output to keep; the outputs are {known}")

@@ -12,7 +12,12 @@ from hlo_export.cli.console import running
 _QUANTIZATIONS = "dynamic_int8 dynamic_int4 weight_only_int8 weight_only_int4 int8 int16 float16".split()
 _TASKS = """image-classification object-detection image-segmentation text-classification token-classification
     generation embedding""".split()
-_HOMES = {"export": "model_commands", "verify": "model_commands", "generate": "text_commands"}
+_HOMES = {
+    "export": "model_commands",
+    "verify": "model_commands",
+    "generate": "text_commands",
+    "profile": "profiling",
+}
 _PATH = click.Path(path_type=Path)
 
 
@@ -40,6 +45,8 @@ def _command(declaration: Callable[..., None]) -> click.Command:
     home = _HOMES.get(declaration.__name__, "file_commands")
 
     def run(traceback: bool, **options: Any) -> None:
+        if "kept" in options:
+            options["output"], options["kept"] = _destination(options["output"], options["kept"])
         with running(traceback or click.get_current_context().find_root().params["traceback"]):
             getattr(importlib.import_module(f"{__name__}.{home}"), declaration.__name__)(**options)
 
@@ -49,6 +56,22 @@ def _command(declaration: Callable[..., None]) -> click.Command:
     return command
 
 
+def _destination(output: Path | None, kept: tuple[str, ...]) -> tuple[Path, tuple[str, ...]]:
+    """Beside -o, --output names what to keep. Alone, it is the long form of -o."""
+    if output is not None:
+        return output, kept
+    if len(kept) != 1:
+        raise click.UsageError("Missing option '-o', for the file or folder to write.")
+    return Path(kept[0]), ()
+
+
+_kept = click.option(
+    "--output",
+    "kept",
+    multiple=True,
+    metavar="NAME",
+    help="An output to keep; the others and their work are dropped. Without -o, it stands for -o.",
+)
 _model_class = click.option(
     "--model-class", metavar="NAME", help="The transformers class, such as AutoModel."
 )
@@ -124,11 +147,11 @@ def _conversion(declaration: Any) -> Any:
 @click.argument("source")
 @click.option(
     "-o",
-    "--output",
-    required=True,
+    "output",
     type=_PATH,
     help="A bundle folder, a .savedmodel folder, or a .tflite, .litertlm, .mlirbc or .mlir file.",
 )
+@_kept
 @click.option(
     "--method", "methods", multiple=True, metavar="NAME", help="A method to export.  [default: forward]"
 )
@@ -190,7 +213,8 @@ def export() -> None:
 
 @_command
 @click.argument("source", type=_PATH)
-@click.option("-o", "--output", required=True, type=_PATH, help="A .tflite file, or a .savedmodel folder.")
+@click.option("-o", "output", type=_PATH, help="A .tflite file, or a .savedmodel folder.")
+@_kept
 @click.option("--shape", "shapes", multiple=True, metavar="NAME=SIZES", help="Name the axes of one input.")
 @click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE|MIN:MAX", help="Fix a Dim, or bound it.")
 @_conversion
@@ -207,6 +231,7 @@ def convert() -> None:
       hlo-export convert classifier -o classifier.tflite --quantize int8 --sample photos/
       hlo-export convert from_jax.mlir -o model.tflite --shape x=batch,t --dim t=1:512
       hlo-export convert model -o model.savedmodel
+      hlo-export convert detr -o detr.tflite --output logits --output pred_boxes
       hlo-export convert model -o model.tflite --target gpu --bucket tokens=32,128
     """
 
@@ -273,6 +298,30 @@ def unpack() -> None:
     \b
     Examples:
       hlo-export unpack sentiment.tflite -o app/assets
+    """
+
+
+@_command
+@click.argument("artifact", type=_PATH)
+@click.argument("inputs", nargs=-1)
+@click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="[default: the example's size]")
+@click.option("--signature", "--method", metavar="NAME", help="Which one to run.  [default: the first]")
+@click.option("--threads", type=click.IntRange(1, 256), default=1, show_default=True)
+@click.option(
+    "--runs", type=click.IntRange(1), default=5, show_default=True, help="Times are medians of these."
+)
+@click.option("--top", type=click.IntRange(1), default=10, show_default=True, help="The rows of each table.")
+@_json
+def profile() -> None:
+    """Show a .tflite file's time by layer and line, and its peak memory.
+
+    It runs on this machine's CPU, under LiteRT's profiler. Without INPUTS, it makes some up.
+
+    \b
+    Examples:
+      hlo-export profile net.tflite --dim h=480 --dim w=640
+      hlo-export profile classifier.tflite photo.jpg
+      hlo-export profile encoder.tflite inputs.npz --threads 4 --json
     """
 
 

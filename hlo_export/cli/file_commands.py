@@ -26,7 +26,14 @@ from lowering.passes.declaring import declare
 from shape_inference import DimRange, symbol
 
 
-def convert(source: Path, output: Path, shapes: Sequence[str], dims: Sequence[str], **options: Any) -> None:
+def convert(
+    source: Path,
+    output: Path,
+    shapes: Sequence[str],
+    dims: Sequence[str],
+    kept: Sequence[str],
+    **options: Any,
+) -> None:
     ranges = flags.parse_ranges(dims)
     require_apart(output, [source, *options["samples"]])
     is_saved_model = checked_format(output, TFLITE, SAVED_MODEL) is SAVED_MODEL
@@ -37,14 +44,16 @@ def convert(source: Path, output: Path, shapes: Sequence[str], dims: Sequence[st
         raise ExportError(f"{source} is a .tflite file already; convert the bundle that it came from")
     if shapes and isinstance(program, Mapping):
         raise ExportError(f"--shape is for one program, but {source} holds {', '.join(program)}")
-    if (dims or is_saved_model) and isinstance(program, Mapping) and not isinstance(program, Methods):
+    if (dims or kept or is_saved_model) and isinstance(program, Mapping) and not isinstance(program, Methods):
         raise ExportError(
-            f"--dim and a SavedModel are for one bundle, but {source} holds {', '.join(program)}"
+            f"--dim, --output and a SavedModel are for one bundle, but {source} holds {', '.join(program)}"
         )
     if shapes:
         program = as_program(program, parse_axes(shapes, ranges))
     if ranges:
         program = _each_within(program, ranges) if isinstance(program, Methods) else _within(program, ranges)
+    if kept:
+        program = program.with_outputs(*kept)
     if not is_saved_model:
         convert_to_file(program, output, **options)
         return

@@ -35,6 +35,7 @@ from lowering.library.extras import optional
 def export(
     source: str,
     output: Path,
+    kept: Sequence[str],
     methods: Sequence[str],
     shapes: Sequence[str],
     dims: Sequence[str],
@@ -68,6 +69,8 @@ def export(
     _require_fit(task, kind, bool(shapes or (dims and not sides) or constants), max_length)
     if methods and task:
         raise ExportError("a task has its own methods; leave out --method")
+    if kept and task:
+        raise ExportError("a task has its own outputs; leave out --output")
     if len(set(methods)) > 1 and kind in (TEXT, BYTECODE):
         raise ExportError(f"{kind.name} holds one program; name a folder, a .tflite file or a SavedModel")
     if prepared_text and task != "embedding":
@@ -101,6 +104,8 @@ def export(
         program = program[methods[0]] if kind in (TEXT, BYTECODE) else program
     else:
         program = _exported(loaded, inputs, dynamism=dynamism, trust_small_sizes=trust_small_sizes)
+    if kept:
+        program = program.with_outputs(*kept)
     if kind is TFLITE:
         convert_to_file(program, output, verify=verify, **conversion)
         return

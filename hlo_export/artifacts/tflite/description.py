@@ -154,7 +154,7 @@ class Description:
     def read(cls, contents: bytes | mmap.mmap, name: str) -> "Description":
         """`contents` has passed its checksum."""
         try:
-            metadata = _metadata(contents)
+            metadata = read_metadata(contents)
             data = json.loads(metadata[_KEY])
             if data["version"] not in (_VERSION, _VERSION_WITH_PADDING, _VERSION_WITH_ONE_STATE):
                 raise FormatError(
@@ -195,7 +195,7 @@ def _state_key(signature: int, index: int) -> str:
     return f"{_KEY}.state.{signature}.{index}"
 
 
-def _metadata(contents: bytes | mmap.mmap) -> dict[str, bytes]:
+def read_metadata(contents: bytes | mmap.mmap) -> dict[str, bytes]:
     model = packages.schema().Model.GetRootAs(contents)
 
     def data(buffer: Any) -> bytes:

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+import transformers as hf
+from click.testing import CliRunner
 from torch import nn
 
 import hlo_export
+from hlo_export.cli import main
 from tests.harness import BATCH, Case, assert_matches, f32, i64
 
 
@@ -66,3 +69,21 @@ def test_methods_keep_their_state():
     edge = hlo_export.to_tflite(methods, verify=True)
     assert edge["step"](x)["total"] is None
     assert_matches(edge["read"](), x)
+
+
+def test_the_commands_take_names_beside_the_destination(tmp_path):
+    config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    hf.ResNetModel(config).save_pretrained(tmp_path / "checkpoint")
+    export = ["export", tmp_path / "checkpoint", "--shape", "pixel_values=1,3,16,16"]
+    commands = [
+        [*export, "--output", tmp_path / "bundle"],
+        [*export, "-o", tmp_path / "a.tflite", "--output", "pooler_output", "--verify"],
+        ["convert", tmp_path / "bundle", "-o", tmp_path / "b.tflite", "--output", "pooler_output"],
+        ["verify", tmp_path / "b.tflite", tmp_path / "checkpoint"],
+    ]
+    for words in commands:
+        done = CliRunner().invoke(main, list(map(str, words)))
+        assert done.exit_code == 0, done.output
+    for name in ("a.tflite", "b.tflite"):
+        assert hlo_export.TFLiteModel.load(tmp_path / name).output_names == ["pooler_output"]
+    assert "Missing option '-o'" in CliRunner().invoke(main, ["convert", "bundle"]).output
