@@ -17,13 +17,19 @@ export PJRT_DEVICE := CPU
 
 .PHONY: help demo format lint test test-all conformance coverage bench models test-generated test-models test-vision
 .PHONY: test-gpu test-quantization test-iree test-xla test-tensorflow test-fuzz test-converter test-oldest-litert
-.PHONY: sweep test-packaging test-versions
+.PHONY: demo-cpp test-core-ml sweep test-packaging test-versions
 
 help: ## List these targets
 	@awk -F ':.* ## ' '/^[a-z-]+:.* ## / { printf "%-20s%s\n", $$1, $$2 }' Makefile
 
 demo: $(DEV)/ready ## Run the README's example against PyTorch at several sizes
 	mkdir -p build && cd build && $(abspath $(DEV))/bin/python ../examples/max_pool.py
+
+demo-cpp: LITERT = $(shell $(DEV)/bin/python -c 'import ai_edge_litert; print(*ai_edge_litert.__path__)')
+demo-cpp: $(DEV)/ready ## Build the C++ example against LiteRT's library, and run it
+	mkdir -p build && $(DEV)/bin/python examples/cpp/export.py build/average.tflite
+	$(CXX) -std=c++17 $(CXXFLAGS) examples/cpp/stream.cc -o build/stream -L$(LITERT) -lLiteRt -Wl,-rpath,$(LITERT)
+	printf '3 6 9\n12\n15 18 21 24 27\n' | build/stream build/average.tflite
 
 format: $(DEV)/ready ## Sort the imports and format the code
 	$(DEV)/bin/ruff check --fix-only
@@ -71,6 +77,9 @@ test-quantization: $(ENVS)/quantization/ready ## Run torchao's models, and integ
 
 test-iree: $(ENVS)/iree/ready ## Run our bytecode on IREE
 	$(ENVS)/iree/bin/python -m pytest -q tests/consumers/test_iree.py
+
+test-core-ml: $(ENVS)/core-ml/ready ## Convert our bytecode to Core ML, as docs/apps.md does
+	$(ENVS)/core-ml/bin/python -m pytest -q tests/consumers/test_core_ml.py
 
 test-xla: $(ENVS)/xla/ready ## Run our bundles and torch.compile on torch_xla
 	$(ENVS)/xla/bin/python -m pytest -q tests/hlo_export/xla
