@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 SKIP: Any = object()  # in place of an item, for a round that does not run
 
+_OF_FIXED_LENGTH = (tuple, torch.nn.ModuleList, torch.nn.ParameterList, torch.nn.Sequential)
 _FEW_LENGTHS = 2  # up to which a path for each is simpler than a loop
 _MOST_CANDIDATES = 32
 _FIND_POSITIONS = (
@@ -297,7 +298,7 @@ def enumerated(tracer: Tracer, iterable: Any, start: Any = 0) -> Any:
 
 def zipped(tracer: Tracer, *sources: Any, strict: bool = False) -> Any:
     if not _are_symbolic(tracer, *sources):
-        return NotImplemented
+        return NotImplemented if strict else _zipped_with_plain(tracer, sources)
     counts = [_count_of(tracer, each) for each in sources]
     if strict and not tracer.b.decide(all_of(*(eq(counts[0], each) for each in counts))):
         return NotImplemented
@@ -310,6 +311,22 @@ def zipped(tracer: Tracer, *sources: Any, strict: bool = False) -> Any:
         items.splits = splits
         items.of_parts = lambda given: tuple(part.of_parts(given) for part in parts)
     return Rounds(items)
+
+
+def _zipped_with_plain(tracer: Tracer, sources: Sequence[Any]) -> Any:
+    """A list of layers ends the `zip`, so only that many rows of a tensor need a path each."""
+    lengths = [len(each) for each in sources if type(each) in _OF_FIXED_LENGTH and length_of(each) is None]
+    are_rows = [type(each) is Traced and _are_symbolic(tracer, each) for each in sources]
+    if not lengths or not any(are_rows):
+        return NotImplemented
+
+    def first_rows(x: Traced) -> Iterator[Any]:
+        items = _items_of(tracer, x)
+        count = tracer.b.sizes.simplify(minimum(items.count, min(lengths)))
+        return dataclasses.replace(items, count=count).one_by_one()
+
+    pairs = zip(sources, are_rows, strict=True)
+    return zip(*(first_rows(each) if is_rows else each for each, is_rows in pairs), strict=False)
 
 
 def in_reverse(tracer: Tracer, source: Any, /) -> Any:

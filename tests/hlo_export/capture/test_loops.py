@@ -425,3 +425,10 @@ def test_what_each_round_needs_of_the_sizes_is_told_at_export():
 
     with pytest.raises(hlo_export.CaptureError, match="needs n <= 30"):
         check(Case(looked_up, f32(Dim("n", min=1, max=40), 3)))
+
+
+@pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning")
+def test_rows_beside_a_few_layers_need_only_that_many_paths():
+    layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(3))
+    case = Case(lambda x: sum(layer(row) for row, layer in zip(x, layers, strict=False)), f32(LONG, 3))
+    check(case, "tflite", PLACES)
