@@ -7,17 +7,20 @@ Each kind is a guess from what one round did to a place. `load` gives the value 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from hlo_export.capture import trees
 from hlo_export.capture.scopes import Scope, is_same
 from hlo_export.capture.tracing.history import Step
 from hlo_export.capture.tracing.numbers import Int, kind_of
 from hlo_export.capture.tracing.reals import loaded_float, stored_float
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.tracer import Tracer
+from hlo_export.capture.tracing.unknown import Unknown
+from hlo_export.interface.fields import attributes_of, fields_of
 from lowering.aten.internals import pytree
 from lowering.aten.refs import Ref
 from lowering.aten.rules.indexing.items import item
@@ -26,7 +29,6 @@ from lowering.library.views import fit
 from shape_inference import Shape, Size, SizeEnv, all_of, eq, evaluate, le, names_in, substitute
 
 _LARGE = 1 << 40
-_MUTABLE = (list, dict, collections.deque)
 
 
 class Differs(Exception):
@@ -158,26 +160,27 @@ class Guesser:
         return _Tree(self, spec, list(map(self._leaf, olds, news)))
 
     def flatten(self, value: Any) -> tuple[list[Any], Any]:
-        """Take `value` apart, short of the containers that other places hold too, whose identity matters."""
+        """Take `value` apart, into what can be put together again for each round."""
         if len(containers := self.containers_in(value)) > len(set(containers)):
             raise Differs
-        return pytree.tree_flatten(value, is_leaf=self._is_shared)
+        return trees.flatten(value, self._stays_whole)
 
     def containers_in(self, value: Any) -> list[int]:
-        """Return the ids of the lists and dicts that `flatten` takes apart."""
-        found = []
+        """Return the ids of the mutable containers that `flatten` takes apart, one for each place."""
+        if self._stays_whole(value):
+            return []
+        inside = _members(value)
+        own = [] if inside is None or isinstance(value, tuple) else [id(value)]
+        return own + [each for member in inside or () for each in self.containers_in(member)]
 
-        def is_leaf(x: Any) -> bool:
-            if isinstance(x, _MUTABLE) and not self._is_shared(x):
-                found.append(id(x))
-            return self._is_shared(x)
-
-        pytree.tree_flatten(value, is_leaf=is_leaf)
-        return found
-
-    def _is_shared(self, x: Any) -> bool:
-        snapshot = self.before.snapshot
-        return isinstance(x, _MUTABLE) and snapshot.has(x) and snapshot.is_shared(x)
+    def _stays_whole(self, x: Any) -> bool:
+        """The identity of a container matters if another place holds it too."""
+        if _members(x) is None:
+            return False
+        fields = None if isinstance(x, list | tuple | dict) else fields_of(x)
+        if fields is not None and attributes_of(x).keys() != fields.keys():  # it holds more than those
+            return True
+        return self.before.snapshot.has(x) and self.before.snapshot.is_shared(x)
 
     def _leaf(self, old: Any, new: Any) -> Carried:
         if is_same(old, new):
@@ -212,6 +215,15 @@ class Guesser:
         self.own_memory += [root] if is_written else []
         is_dense = first.content.step.is_dense and second.content.step.is_dense
         return _Tensor(old, first.content.step.shape, growth, is_dense, is_written)
+
+
+def _members(x: Any) -> Iterable[Any] | None:
+    if isinstance(x, list | tuple | collections.deque):
+        return x
+    if isinstance(x, dict):
+        return x.values()
+    fields = None if isinstance(x, Unknown) else fields_of(x)
+    return None if fields is None else fields.values()
 
 
 def _is_int(x: Any) -> bool:

@@ -212,7 +212,11 @@ class Collected(_Growing):
 
         is_readable = all(loop.is_by_number(*column.shape) for column in columns.values())
         rows = Rows(loop.tracer, loop.site, loop.count, item if is_readable else None)
-        if self._numbers is not None:
+        if isinstance(leaves := pytree.tree_unflatten(self._leaves, self._spec), tuple):
+            is_flat = len(leaves) == len(columns) == len(self._leaves) and all(map(torch.is_tensor, leaves))
+            if is_flat and all(names_in(*each.shape) <= loop.outer_dims for each in columns.values()):
+                rows.columns = [rows_of(loop.tracer, loop.site, each.stack) for each in columns.values()]  # type: ignore[arg-type]
+        elif self._numbers is not None:
             rows = self._rows_of_numbers(loop, self._numbers.final, rows)
         elif self._spec.is_leaf() and columns:
             stack = functools.partial(loop.tracer.read, columns[0].stack)  # type: ignore[arg-type]

@@ -35,20 +35,20 @@ def _is_record(leaf: Any) -> bool:
     return not isinstance(leaf, Unknown) and fields_of(leaf) is not None
 
 
-def _as_node(leaf: Any) -> Any:
-    if not _is_record(leaf):
-        return leaf
-    fields = fields_of(leaf) or {}
-    values = pytree.tree_map(_as_node, list(fields.values()))
-    return _Record(Form(type(leaf), tuple(fields), leaf), values)
-
-
-def flatten(value: Any) -> tuple[list[Any], Any]:
+def flatten(value: Any, is_leaf: Callable[[Any], bool] = lambda x: False) -> tuple[list[Any], Any]:
     """As `pytree.tree_flatten`."""
-    leaves, structure = pytree.tree_flatten(value)
+
+    def as_node(leaf: Any) -> Any:
+        if not _is_record(leaf) or is_leaf(leaf):
+            return leaf
+        fields = fields_of(leaf) or {}
+        values = pytree.tree_map(as_node, list(fields.values()), is_leaf=is_leaf)
+        return _Record(Form(type(leaf), tuple(fields), leaf), values)
+
+    leaves, structure = pytree.tree_flatten(value, is_leaf=is_leaf)
     if not any(map(_is_record, leaves)):
         return leaves, structure
-    return pytree.tree_flatten(pytree.tree_unflatten(map(_as_node, leaves), structure))
+    return pytree.tree_flatten(pytree.tree_unflatten(map(as_node, leaves), structure), is_leaf=is_leaf)
 
 
 def leaves(value: Any) -> list[Any]:

@@ -105,10 +105,10 @@ def _hook_before(item: Instr, previous: str, hooks: Hooks) -> Iterator[tuple[Any
     """Yield the instructions that pass the operands of `item` through their hook."""
     if depth := _callee_depth(item, previous):
         swap = [("SWAP", depth)] if depth > 1 else []
-        yield from (*swap, *_through(hooks["call"], 1), *swap)
         if item.name == "CALL_FUNCTION_EX" and "star" in hooks:
-            yield ("COPY", depth - 1 - _HAS_NULL_ABOVE_CALLEE)
-            yield from (*_through(hooks["star"], 1), ("POP_TOP",))
+            yield from (("COPY", depth), ("COPY", depth - _HAS_NULL_ABOVE_CALLEE))
+            yield from (*_through(hooks["star"], 2), ("POP_TOP",), ("POP_TOP",))
+        yield from (*swap, *_through(hooks["call"], 1), *swap)
     elif item.name in _ADDING and _ADDING[item.name][0] in hooks:
         kind, count = _ADDING[item.name]
         yield ("COPY", cast(int, item.arg) + count)

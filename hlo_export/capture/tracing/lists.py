@@ -179,6 +179,25 @@ def _copy_as(kind: type) -> Callable[..., Any]:
     return call
 
 
+def _zip(tracer: Tracer, *sources: Any, strict: bool = False) -> Any:
+    if length_of(sources) is None:
+        return sequences.zipped(tracer, *sources, strict=strict)
+    # These are the items of a list, as in `zip(*pairs)`.
+    widths = {len(x.columns) if type(x) is Rows else len(x) if type(x) is tuple else 0 for x in sources}
+    if len(widths) > 1 or 0 in widths or not tracer.b.decide(le(1, length_of(sources))):
+        rows.read_rows(sources)
+    return zip(*(x.columns if type(x) is Rows else x for x in sources), strict=True)
+
+
+def _of_range(function: Any) -> Callable[..., Any]:
+    def call(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+        if not args or type(args[0]) is not Range or not tracer.can_join(users_line()):
+            return NotImplemented
+        return function([args[0].as_rows(users_line())], *args[1:], **kwargs)
+
+    return call
+
+
 def _len(tracer: Tracer, *args: Any) -> Any:
     if len(args) == 1 and type(args[0]) is Range:
         return args[0].length
@@ -204,8 +223,11 @@ _FUNCTIONS: dict[int, Callable[..., Any]] = {
     **{id(getattr(torch, name)): cut for name, cut in _CUTS.items()},
     id(range): _taking(sequences.range_of),
     id(enumerate): _taking(sequences.enumerated),
-    id(zip): _taking(sequences.zipped),
+    id(zip): _taking(_zip),
     id(reversed): _taking(sequences.in_reverse),
+    id(torch.tensor): _of_range(torch.tensor),
+    id(torch.as_tensor): _of_range(torch.as_tensor),
+    id(torch.LongTensor): _of_range(functools.partial(torch.as_tensor, dtype=torch.int64)),
     id(sum): _sum,
     id(list): _copy_as(list),
     id(tuple): _copy_as(tuple),

@@ -188,12 +188,18 @@ def store(tracer: Tracer, value: Any, container: Any, key: Any) -> Operands:
     return value, container, key
 
 
-@_hook("star", only_if_deferred=True)
 @_hook("store_slice", only_if_deferred=True)
-def counted(tracer: Tracer, container: Any, *others: Any) -> Operands:
-    """The instruction takes each entry of a container for one item."""
+def store_slice(tracer: Tracer, container: Any, start: Any, stop: Any) -> Operands:
     rows.read_rows(container)
-    return container, *others
+    return container, start, stop
+
+
+@_hook("star", only_if_deferred=True)
+def star(tracer: Tracer, callee: Any, arguments: Any) -> Operands:
+    """A call takes each entry for one argument. Only our `zip` knows better."""
+    if callee is not zip:
+        rows.read_rows(arguments)
+    return callee, arguments
 
 
 @_hook("membership")

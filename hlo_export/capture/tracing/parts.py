@@ -91,8 +91,14 @@ def _vector(tracer: Tracer, entries: Any, dtype: torch.dtype | None) -> Tensor:
 def _tensor(tracer: Tracer, entries: Any, /, dtype: torch.dtype | None = None, device: Any = None) -> Any:
     if rows.length_of(entries) is None:
         return NotImplemented
-    vector = _vector(tracer, entries, dtype)
-    if dtype is None and not vector.is_float:
+    if not any(type(entry) is Rows and entry.are_numbers for entry in entries):
+        scalars = rows.on_first_axis(tracer, entries)
+        if scalars[0].rank != 1 or not rows.are_alike(tracer, scalars, 0):
+            return NotImplemented
+        vector = tracer.b.convert(tracer.b.concatenate(scalars, 0), dtype or scalars[0].dtype)
+    else:
+        vector = _vector(tracer, entries, dtype)
+    if dtype is None and vector.dtype != torch.get_default_dtype():
         tracer.b.limit(le(1, vector.shape[0]), "an empty list would give floats; pass a dtype")
     return tracer.wrap(Ref(vector), device=torch.device(device or "cpu"))
 

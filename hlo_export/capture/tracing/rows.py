@@ -51,6 +51,7 @@ class Rows(Provisional):
     concatenated: tuple[int, Callable[[], Tensor]] | None = None  # along the axis on which their sizes differ
     lengths: Callable[[], Tensor] | None = None  # along that axis
     source: Traced | None = None  # if they are its parts, by those lengths
+    columns: Sequence[Rows] = ()  # if they are tuples, what `zip(*items)` gives
     are_numbers: bool = False  # Python's, in place of tensors
 
     def __post_init__(self) -> None:
@@ -270,6 +271,25 @@ def _stack(tracer: Tracer, entries: Any, /, dim: Any = 0, axis: Any = None) -> A
 @takes_rows("cat", "concat", "concatenate")
 def _cat(tracer: Tracer, entries: Any, /, dim: Any = 0, axis: Any = None) -> Any:
     return _joined(tracer, entries, dim if axis is None else axis, on_new_axis=False)
+
+
+@takes_rows("vstack", "row_stack")
+def _vstack(tracer: Tracer, entries: Any, /) -> Any:
+    rank = _rank_of_items(tracer, entries)
+    return NotImplemented if not rank else _joined(tracer, entries, 0, on_new_axis=rank == 1)
+
+
+@takes_rows("hstack")
+def _hstack(tracer: Tracer, entries: Any, /) -> Any:
+    rank = _rank_of_items(tracer, entries)
+    return NotImplemented if rank is None else _joined(tracer, entries, int(rank > 1), on_new_axis=not rank)
+
+
+def _rank_of_items(tracer: Tracer, entries: Any) -> int | None:
+    if length_of(entries) is None:
+        return None
+    first = next(entry for entry in entries if type(entry) is Rows)
+    return first.concatenated[1]().rank if first.concatenated else on_first_axis(tracer, [first])[0].rank - 1
 
 
 def _joined(tracer: Tracer, entries: Any, axis: Any, on_new_axis: bool) -> Any:

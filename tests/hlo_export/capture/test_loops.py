@@ -1,5 +1,6 @@
 """A Python loop over a size is one `while`, whatever the size's range."""
 
+import dataclasses
 import warnings
 
 import pytest
@@ -181,7 +182,25 @@ def lists_numbers(x):
     return places * torch.Tensor([0.99**t for t in range(len(x))])
 
 
+@dataclasses.dataclass
+class State:
+    hidden: torch.Tensor
+    steps: int
+
+
+def unzips_its_pairs(x):
+    state, pairs = State(x[0], 0), []
+    for row in x:
+        state = State(state.hidden * 0.5 + row, state.steps + 1)
+        pairs.append((state.hidden, row.sum()))
+    states, sums = zip(*pairs, strict=True)
+    return torch.vstack(states) / state.steps, torch.hstack(sums) + torch.tensor(sums) + torch.tensor(
+        range(len(x))
+    )
+
+
 ROLLED = [
+    unzips_its_pairs,
     keeps_some_rows,
     fills_one_list_from_two_loops,
     lists_numbers,
