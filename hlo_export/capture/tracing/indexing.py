@@ -11,7 +11,6 @@ from hlo_export.capture.tracing.frames import users_line
 from hlo_export.capture.tracing.internals import is_transformed
 from hlo_export.capture.tracing.literals import is_symbolic, tensor_from
 from hlo_export.capture.tracing.numbers import Number
-from hlo_export.capture.tracing.sequences import Range
 from lowering.aten.internals import SYMBOLIC_NUMBERS
 from lowering.aten.refs import Ref, leaves_of
 from lowering.library.positions import block_mask
@@ -66,8 +65,6 @@ def _with_numbers(tracer: Tracer, index: Any) -> Any:
     """A slice reads its bounds as plain ints unless they are symbolic ones, and a list reads its items so."""
     if isinstance(index, tuple):
         return tuple(_within_tuple(tracer, part) for part in index)
-    if type(index) is Range:
-        return index.as_tensor()
     if isinstance(index, slice):
         bounds = index.start, index.stop, index.step
         return slice(*(x.item() if torch.is_tensor(x) else x for x in bounds))

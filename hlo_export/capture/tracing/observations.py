@@ -139,7 +139,9 @@ def lookup(tracer: Tracer, container: Any, key: Any) -> Operands:
     if isinstance(container, _POSITIONAL) and isinstance(key, Int | Traced):
         deferred.read_if_unknown(container)
         key = _position(tracer, key, len(container))
-    if isinstance(container, tuple | torch.Tensor):
+    if isinstance(container, torch.Tensor):
+        return container, sequences.as_index(tracer, key)
+    if isinstance(container, tuple):
         return container, key
     if isinstance(container, keys.KEYED):
         if (unknown := keys.unknown_entry(tracer, container)) is not None:
@@ -179,6 +181,8 @@ def sliced(tracer: Tracer, container: Any, start: Any, stop: Any) -> Operands:
 
 @_hook("store")
 def store(tracer: Tracer, value: Any, container: Any, key: Any) -> Operands:
+    if isinstance(container, torch.Tensor):
+        return value, container, sequences.as_index(tracer, key)
     if tracer.has_rows:
         rows.read_rows(container)
     if type(key) is slice and type(container) is list:  # with a step, the lengths must agree

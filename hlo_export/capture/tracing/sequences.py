@@ -22,6 +22,7 @@ from hlo_export.capture.tracing.rows import Rows, item_of, length_of, read_rows,
 from hlo_export.capture.tracing.signals import Retrace
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.watcher import paused
+from lowering.aten.refs import Ref
 from lowering.aten.registry import aten
 from lowering.ir import Tensor
 from shape_inference import Size, all_of, ceildiv, eq, le, maximum, minimum
@@ -131,18 +132,15 @@ class Range:
     def plain(self) -> range:
         return range(plain(self.start), plain(self.stop), plain(self.step))
 
-    def as_tensor(self) -> torch.Tensor:
-        return torch.arange(self.start, self.start + self.length * self.step, self.step)
+    def as_vector(self) -> Tensor:
+        tracer = self.items.tracer
+        positions = tracer.b.iota([self.items.count], dtype=torch.int64)
+        return positions * tracer.lowered(self.step) + tracer.lowered(self.start)
 
     def as_rows(self, site: Hashable) -> Rows:
-        tracer, count = self.items.tracer, self.items.count
-
-        def stacked() -> Tensor:
-            return tracer.b.iota([count], dtype=torch.int64) * tracer.lowered(self.step) + tracer.lowered(
-                self.start
-            )
-
-        return Rows(tracer, site, count, self.items.at, stacked, are_numbers=True)
+        return Rows(
+            self.items.tracer, site, self.items.count, self.items.at, self.as_vector, are_numbers=True
+        )
 
     def __iter__(self) -> Rounds:
         return Rounds(self.items)
@@ -253,6 +251,16 @@ def _are_symbolic(tracer: Tracer, *sources: Any) -> bool:
     return any(type(each) in (list, tuple) for each in sources) or varies(
         tracer, functools.reduce(minimum, counts)
     )
+
+
+def as_index(tracer: Tracer, key: Any) -> Any:
+    """Return an index without ranges, whose length PyTorch would ask for before any mode is called."""
+    if type(key) is tuple and Range in map(type, key):
+        return tuple(as_index(tracer, part) for part in key)
+    if type(key) is not Range:
+        return key
+    with paused():
+        return tracer.wrap(Ref(key.as_vector()))
 
 
 def iterable(tracer: Tracer, value: Any) -> Any:

@@ -425,6 +425,15 @@ def test_a_loop_over_the_true_places_of_a_mask_is_a_test_for_each(target):
     check(Case(Experts(), f32(LONG, 3)), target, PLACES)
 
 
+def test_a_range_of_a_size_indexes_a_tensor():
+    def picked(x):
+        x = x * 1
+        x[range(0, len(x), 2), 1] = 5
+        return x[range(len(x)), x.argmin(1)] + x[range(len(x) - 1, -1, -1)].sum(1)
+
+    check(Case(picked, f32(LONG, 3)), "tflite", PLACES)
+
+
 def test_the_graph_does_not_grow_with_the_range():
     def ops(most):
         shapes = ({0: Dim("n", min=1, max=most)},)
