@@ -26,7 +26,7 @@ def test_a_wrong_file_is_noticed(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["internvl", "jetmoe"])
+@pytest.mark.parametrize("kind", ["aimv2", "internvl", "jetmoe"])
 def test_converts(kind):
     found, reason = verdict(kind)
     assert found == "converts", reason

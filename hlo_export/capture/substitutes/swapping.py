@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hlo_export.capture.patches import Patches
-from hlo_export.capture.substitutes import aspect_ratio, boxes, patch_grids, pixtral, roi_heads
+from hlo_export.capture.substitutes import aimv2, aspect_ratio, boxes, patch_grids, pixtral, roi_heads
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
 from lowering.aten.fx.locations import GENERATED
@@ -173,6 +173,11 @@ def optional_substitutes() -> list[Substitute]:
 
 
 def patch(patches: Patches) -> None:
+    if (module := sys.modules.get(aimv2.MODULE)) and _fingerprint_of(
+        module, *aimv2.NAMES
+    ) == aimv2.FINGERPRINT:
+        mask = functools.partial(aimv2.mask_as_in_eager, module.create_causal_mask)
+        patches.set(module, "create_causal_mask", mask)
     for substitute in (*SUBSTITUTES, *optional_substitutes()):
         try:
             module = sys.modules[substitute.module]
