@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from hlo_export.capture import trees
-from hlo_export.capture.scopes import Scope, is_same
+from hlo_export.capture.scopes import Scope, is_float, is_same
 from hlo_export.capture.tracing.history import Step
-from hlo_export.capture.tracing.numbers import Int, kind_of
+from hlo_export.capture.tracing.numbers import Int
 from hlo_export.capture.tracing.reals import loaded_float, stored_float
 from hlo_export.capture.tracing.tensors import Traced
 from hlo_export.capture.tracing.tracer import Tracer
@@ -190,7 +190,7 @@ class Guesser:
         if _is_int(old) and _is_int(new):
             step = self.tracer.b.sizes.simplify(self.tracer.lowered(new) - self.tracer.lowered(old))
             return _Counter(old, step) if self.is_typical and names_in(step) <= self.outer_dims else _Int(old)
-        if _is_float(old) and _is_float(new):
+        if is_float(old) and is_float(new):
             return _Float(old)
         raise Differs
 
@@ -228,10 +228,6 @@ def _members(x: Any) -> Iterable[Any] | None:
 
 def _is_int(x: Any) -> bool:
     return type(x) in (int, Int)
-
-
-def _is_float(x: Any) -> bool:
-    return kind_of(x) is float and not getattr(x, "numpy_type", None)
 
 
 @dataclasses.dataclass
@@ -328,7 +324,7 @@ class _Float(Carried):
         return loaded_float(loop.tracer, self._slot.parameter)
 
     def store(self, loop: Loop, new: Any) -> None:
-        if not _is_float(new):
+        if not is_float(new):
             raise Differs
         self._slot.result = stored_float(loop.tracer, new)
 

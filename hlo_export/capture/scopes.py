@@ -45,6 +45,7 @@ class Ending(NamedTuple):
 
 
 Runs = Generator[Any, Ending, Ending]
+_Position = tuple[Place | None, int]  # of a leaf in a place, or in the result
 
 
 class Unlike(Exception):
@@ -56,6 +57,11 @@ class Unlike(Exception):
 
 def is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) in _PLAIN and repr(first) == repr(second))
+
+
+def is_float(x: Any) -> bool:
+    """Whether it is one of Python's floats, as against NumPy's."""
+    return kind_of(x) is float and not getattr(x, "numpy_type", None)
 
 
 @dataclasses.dataclass
@@ -90,7 +96,7 @@ class Scope:
         self._appended: dict[
             Place, Appended
         ] = {}  # for those to which the paths add different numbers of items
-        self._float_places: set[Place] = set()  # those in which some path leaves a float from a tensor
+        self._floats: set[_Position] = set()  # where the paths leave different floats, one from a tensor
         self._has_learnt = False  # something that the exits so far lack
         self._shared: set[Ref] = set()  # what the joins inside the piece may have left shared
 
@@ -221,23 +227,20 @@ class Scope:
         results = [ref.read() for ref in self.written]
         numbers = []
         for place, (leaves, _) in zip([None, *self.places], parts, strict=True):
-            for x in leaves:
+            for i, x in enumerate(leaves):
                 if isinstance(x, torch.Tensor):
                     if tracer.traced(x).content.faults:
                         raise CannotJoin(self._site, with_callers=True)
                     results.append(tracer.read(x))
                 elif type(x) in (int, Int):
                     numbers.append(tracer.lowered(x))
-                elif self._is_merged_float(place, x):
+                elif (place, i) in self._floats and is_float(x):
                     results.append(stored_float(tracer, x))
         graph = Graph(list(b.main.parameters), list(b.main.ops), results)
         return _Exit(parts, Guarded(graph, dict(b.sizes.dims), dict(b.progress.when), numbers=numbers))
 
     def _handed_over(self, place: Place) -> Any:
         value = place.get()
-        if isinstance(value, Float) and value.reads_values and place not in self._float_places:
-            self._float_places.add(place)
-            self._has_learnt = True
         if not place.is_contents:
             return value
         old = self.snapshot.before(place)
@@ -250,10 +253,6 @@ class Scope:
             raise Unlike([place])
         return packed
 
-    def _is_merged_float(self, place: Place | None, x: Any) -> bool:
-        """A float of sizes alone is not merged, since it would no longer give a size."""
-        return place in self._float_places and kind_of(x) is float and not getattr(x, "numpy_type", None)
-
     def _compare(self, exits: Sequence[_Exit]) -> None:
         """Raise `Unlike` unless the exits can be merged, or can be once the paths are traced again."""
         unlike = []
@@ -261,7 +260,7 @@ class Scope:
         for place, *parts in by_place if exits else ():
             if all(spec == parts[0][1] for _, spec in parts):
                 columns = zip(*(leaves for leaves, _ in parts), strict=True)
-                if all(self._are_alike(place, column) for column in columns):
+                if all(self._are_alike((place, i), column) for i, column in enumerate(columns)):
                     continue
             if place is None:
                 raise Unlike
@@ -282,7 +281,7 @@ class Scope:
         self._has_learnt = True
         return True
 
-    def _are_alike(self, place: Place | None, column: Sequence[Any]) -> bool:
+    def _are_alike(self, position: _Position, column: Sequence[Any]) -> bool:
         first = column[0]
         if all(is_same(x, first) for x in column) or all(type(x) in (int, Int) for x in column):
             return True
@@ -290,7 +289,15 @@ class Scope:
             if any(len(vars(x)) > 1 for x in column):  # the model has set an attribute on one
                 return False
             return len({(x.content.step.dtype, len(x.content.step.shape), x.device) for x in column}) == 1
-        return all(self._is_merged_float(place, x) for x in column)
+        # A float of sizes alone would no longer give a size, and a list of floats takes too long to emulate.
+        if not all(map(is_float, column)) or (position[0] is not None and position[0].is_contents):
+            return False
+        symbolic = (x for x in column if isinstance(x, Float))
+        is_from_values = any(x.reads_values or x.at(self._b.sizes.examples) is None for x in symbolic)
+        if position not in self._floats and is_from_values:
+            self._floats.add(position)
+            self._has_learnt = True
+        return position in self._floats
 
     # Going on from the merged graph
 
@@ -324,7 +331,7 @@ class Scope:
         values = []
         for place, *parts in zip([None, *self.places], *(each.parts for each in exits), strict=True):
             leaves = []
-            for column in zip(*(own for own, _ in parts), strict=True):
+            for i, column in enumerate(zip(*(own for own, _ in parts), strict=True)):
                 leaf = column[0]
                 if type(leaf) in (int, Int):
                     leaf = tracer.number(next(numbers))
@@ -333,7 +340,7 @@ class Scope:
                     if any(x is not leaf for x in column):
                         own = column, self._tensor(value, column)
                         leaf = tensors.setdefault(tuple(map(id, column)), own)[1]
-                elif self._is_merged_float(place, leaf):
+                elif (place, i) in self._floats and is_float(leaf):
                     leaf = loaded_float(tracer, next(results))
                 leaves.append(leaf)
             values.append(pytree.tree_unflatten(leaves, parts[0][1]))

@@ -11,6 +11,7 @@ from typing import Any
 
 from lowering.ir import Builder, Graph, Location, Op, Tensor, Trait, dtypes, inputs_of, splat_value
 from lowering.library.resampling import is_resize, resize_like
+from lowering.library.softfloat import PYTHON_FLOAT
 from lowering.passes.branches.alignment import aligned, constant_key
 from lowering.passes.branches.guarded import ALWAYS, NEVER, Guarded
 from lowering.passes.branches.trials import Specialiser
@@ -307,7 +308,10 @@ class _Merger:
         """
         ops = self._ops_behind([general] if special is None else [general, special])
         promoted = [op for op in self._ops_behind([general]) if op in self.owners] + list(readers)
-        if any(op.name == "choose" for op in ops) or not self.unconditional.issuperset(promoted):
+        # An emulated float takes long to build again, and nothing in it folds.
+        if any(op.kind in ("choose", PYTHON_FLOAT) for op in ops):
+            return False
+        if not self.unconditional.issuperset(promoted):
             return False
         if any(map(self._relies_on_a_count, promoted)):
             return False
