@@ -70,8 +70,12 @@ def _pixels(image: Any) -> np.ndarray:
 
 
 def stretched(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """As MediaPipe scales a picture: bilinearly from its first pixel on, and without antialiasing."""
     pillow = optional("PIL.Image", "tasks")
-    return np.array(pillow.fromarray(pixels).resize((width, height), pillow.Resampling.BILINEAR))
+    down, across = pixels.shape[0] / height, pixels.shape[1] / width
+    padded = pillow.fromarray(np.pad(pixels, ((0, 1), (0, 1), (0, 0)), "edge"))
+    matrix = (across, 0, (1 - across) / 2, 0, down, (1 - down) / 2)
+    return np.array(padded.transform((width, height), pillow.Transform.AFFINE, matrix, pillow.Resampling.BILINEAR))
 
 
 def sound(path: Path, rate: int | None) -> tuple[np.ndarray, int]:

@@ -29,9 +29,12 @@ def test_a_classifier(tmp_path, mode):
     options = vision.ImageClassifierOptions(exported("vit", tmp_path, *flags))
     with vision.ImageClassifier.create_from_options(options) as classifier:
         found = classifier.classify(as_image(photo)).classifications[0].categories
+        scaled = classifier.classify(as_image(wide := picture(20, 150))).classifications[0].categories
     wanted = transformers.pipeline("image-classification", str(tmp_path / "vit"))(photo, top_k=6)
     got = [{"label": each.category_name, "score": each.score} for each in found]
     assert_same_classes(got, wanted, 0.05 if mode else 1e-4)
+    ours = hlo_export.predict(tmp_path / "net.tflite", wide, top_k=6)
+    assert_same_classes(ours, [{"label": each.category_name, "score": each.score} for each in scaled], 0.02)
     assert "task: image-classification" in run("inspect", tmp_path / "net.tflite")
 
 
