@@ -50,6 +50,8 @@ def from_examples(programs: Mapping[str, "Program"], signatures: Mapping[str, Si
     for name, program in programs.items():
         if program.origin is None or program.origin.example is None:
             continue
+        if program.signature.task and program.signature.task.takes_pictures:
+            continue  # on a made-up picture no class wins, so any rounding changes the scores much
         try:
             tensors = program.signature.flatten(*program.origin.example)
             program.signature.check(tensors)

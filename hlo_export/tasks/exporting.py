@@ -150,6 +150,10 @@ def _on_pictures(
             axes[axis] = Dim(name, min=low, max=high)
         example.append(min(max(own + 16 * axis, low), high))  # uneven, and in need of resizing
     module, frame = pictures.module_for(model, processing, task), pictures.example_frame(*example)
+    if heads.library_of(model) == "transformers":
+        # Its first call installs hooks and fills caches, which the export would take long to prove harmless.
+        with torch.no_grad():
+            module(frame)
     program = export_to_stablehlo(module, (frame,), dynamic_shapes=(axes,), dynamism=dynamism)
     return opening_at(program, {(0, 1): own_size[0], (0, 2): own_size[1]})
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from lowering.library.extras import optional
 PICTURE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm .heic .heif".split()
 SOUND_SUFFIXES = ".wav .flac .ogg .oga .opus .mp3 .aif .aiff .m4a .aac".split()
 _PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")  # some others run programs
+_WRONG_LENGTH = re.compile(r"(?:data|SSND) : (\d+) \(should be (\d+)\)")  # libsndfile only notes it
+_STREAMED_LENGTH = 0x7F000000  # a program that writes to a pipe states at least this
 
 
 @contextlib.contextmanager
@@ -83,10 +86,14 @@ def sound(path: Path, rate: int | None) -> tuple[np.ndarray, int]:
     soundfile, soxr = (optional(name, "tasks") for name in ("soundfile", "soxr"))
     with _opened(path) as file:
         try:
-            frames, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
+            with soundfile.SoundFile(file) as opened:
+                frames, own_rate = opened.read(dtype="float32", always_2d=True), opened.samplerate
+                lengths = _WRONG_LENGTH.search(opened.extra_info)
         except soundfile.SoundFileError as error:
             reason = getattr(error, "error_string", error)
             raise FormatError(f"{path} is not a readable sound file: {reason}") from error
+    if lengths and int(lengths[2]) + 1 < int(lengths[1]) < _STREAMED_LENGTH:
+        raise FormatError(f"{path} is cut short: it has {lengths[2]} of its {lengths[1]} bytes of sound")
     if not len(frames):
         raise FormatError(f"{path} holds no sound")
     samples = frames.mean(1)

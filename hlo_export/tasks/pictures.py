@@ -10,7 +10,7 @@ from hlo_export.interface.task import Task
 from hlo_export.tasks.processing import Processing
 from hlo_export.tasks.texts import scores_of
 
-_CLASSES_AT_ONCE = 4
+_CLASSES_AT_ONCE = 8
 _MOST_DETECTIONS = 100  # for MediaPipe
 
 
@@ -44,15 +44,18 @@ class Segmenter(_OnFrames):
 
 def likeliest_classes(scores: torch.Tensor, size: Any) -> torch.Tensor:
     """Return the argmax of `scores` at `size`. 150 classes at once would take 7 GB for a photograph."""
-    best = mask = None
-    for first in range(0, scores.shape[1], _CLASSES_AT_ONCE):
-        group = F.interpolate(scores[:, first : first + _CLASSES_AT_ONCE], tuple(size), mode="bilinear")
-        top, classes = group.amax(1), group.argmax(1).int() + first
-        if best is None or mask is None:
-            best, mask = top, classes
-        else:
-            best, mask = torch.maximum(best, top), torch.where(top > best, classes, mask)
-    assert mask is not None
+
+    def likeliest(group: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scaled = F.interpolate(group, tuple(size), mode="bilinear")
+        return scaled.amax(1), scaled.argmax(1).int()
+
+    groups = scores.split(_CLASSES_AT_ONCE, 1)
+    best, mask = likeliest(groups[0])
+    for number, group in enumerate(groups[1:], 1):
+        # This adds 0. Unless each group waits for the last, LiteRT scales them all first, and keeps them.
+        top, classes = likeliest(group + best[:, None, :1, :1].isnan())
+        mask = torch.where(top > best, classes + number * _CLASSES_AT_ONCE, mask)
+        best = torch.maximum(best, top)
     return mask
 
 
@@ -93,7 +96,7 @@ def module_for(model: Any, processing: Processing, task: Task) -> torch.nn.Modul
 
 
 def example_frame(height: int, width: int) -> torch.Tensor:
-    """Smooth, so that quantisation's error on it is nearer to that on a photograph than noise would give."""
+    """Return a smooth picture, since a resize turns noise into an even grey."""
     coarse = torch.rand(1, 3, 7, 7, generator=torch.Generator().manual_seed(0))
     smooth = F.interpolate(coarse, (height, width), mode="bilinear")
     return (255 * smooth).to(torch.uint8).permute(0, 2, 3, 1).contiguous()

@@ -19,7 +19,7 @@ from hlo_export.tasks import media
 from tests.harness import bare_litert
 from tests.hlo_export.test_cli import own_environment, run  # noqa: F401
 
-LABELS = [f"class {letter}" for letter in "abcdef"]
+LABELS = [f"class {letter}" for letter in "abcdefghijklmnopqr"]
 PIXELS = np.asarray(
     Image.fromarray(np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8)).resize((90, 60))
 )
@@ -164,7 +164,7 @@ def test_a_mask_has_the_pictures_size(folder, tmp_path):
     scores = colours()(shrunk(torch.tensor(PIXELS).permute(2, 0, 1))[None])
     wanted = F.interpolate(scores, PIXELS.shape[:2], mode="bilinear")[0].argmax(0).numpy()
     found = json.loads(run("run", net, folder / "photo.png", "--json", "-o", tmp_path / "out.jpg"))
-    assert [each["label"] for each in found] == [LABELS[i] for i in np.unique(wanted)] and wanted.max() >= 4
+    assert [each["label"] for each in found] == [LABELS[i] for i in np.unique(wanted)] and wanted.max() >= 8
     for each in found:
         mask = np.asarray(Image.open(io.BytesIO(base64.b64decode(each["mask"]))))
         assert np.mean(mask != 255 * (wanted == LABELS.index(each["label"]))) < 1e-3
@@ -199,6 +199,8 @@ def test_a_plain_artifact_takes_bytes_of_a_picture_and_samples_of_a_sound(folder
     samples = np.load(tmp_path / "out.npy")
     assert samples.shape == (1, 800) and samples[0, 400] == pytest.approx(0.375, abs=1e-3)
     assert "its own 8000 Hz" in run("run", hears, sound)
+    sound.write_bytes(sound.read_bytes()[:999])
+    assert f"{sound} is cut short" in run("run", hears, sound, status=1)
     sound.write_bytes(sound.read_bytes()[:20])
     assert f"{sound} is not a readable sound file" in run("run", hears, sound, status=1)
 
