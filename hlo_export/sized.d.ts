@@ -1,4 +1,4 @@
-// The types of sized.js.
+// The types of sized.js, for TypeScript 5.7 and later.
 
 /**
  * A tensor's elements in row-major order. For a port that `integer_io` gave a scale, a typed array of integers
@@ -13,7 +13,7 @@ export interface Input {
 
 export interface Output {
   /** Booleans come as int32, and the levels of a port with a scale as the floats that they stand for. */
-  data: Float32Array | Int32Array | Uint8Array;
+  data: Float32Array<ArrayBuffer> | Int32Array<ArrayBuffer> | Uint8Array<ArrayBuffer>;
   shape: number[];
 }
 
@@ -75,7 +75,7 @@ export interface Sized {
   /** From an array for each input, and then for each state, to what the static file takes. */
   pad(arrays: readonly Elements[]): Output[];
   /** From the arrays that the static file returns, to each output and then each new state. */
-  crop(arrays: readonly Output["data"][]): Output[];
+  crop(arrays: readonly (Float32Array | Int32Array | Uint8Array)[]): Output[];
 }
 
 /** The steps of `load` for one shape of each input, for an app that compiles and runs the file itself. */

@@ -16,8 +16,10 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if "```python\n" in page.read_text()
 ]
-# The one that is left out needs timm, so tests/vision runs it.
-SCRIPTS = [script for script in sorted(ROOT.glob("examples/*.py")) if script.stem != "fine_tuning"]
+# Those that are left out need timm or torchvision, so tests/vision runs them.
+SCRIPTS = [
+    script for script in sorted(ROOT.glob("examples/*.py")) if script.stem not in ("fine_tuning", "web_page")
+]
 WORDS = ["?", *"The shape of things to come A dog runs are is".split()]
 LAYERS = {
     "vocab_size": 60,
@@ -28,7 +30,6 @@ LAYERS = {
 }
 EXAMPLES = {
     "max_pool": None,
-    "web_page": None,
     "image_classifier": lambda: hf.ResNetForImageClassification(
         hf.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
     ),

@@ -60,7 +60,7 @@ def profile(
         "peak_bytes": measured.peak_bytes,
         "layers": _totals(ops, "layer"),
         "lines": _totals(ops, "line"),
-        "outside_xnnpack": _totals([op for op in ops if not op["kernels"]], "op", "line"),
+        "outside_xnnpack": _totals([op for op in ops if not op["kernels"]], "line"),
         "ops": ops,
     }
     click.echo(json.dumps(report, indent=2) if as_json else _text(report, top))
@@ -126,18 +126,18 @@ def _with_sources(model: TFLiteModel, ops: Sequence[attribution.TimedOp]) -> lis
     ]
 
 
-def _totals(ops: Sequence[Mapping[str, Any]], *keys: str) -> list[dict[str, Any]]:
-    """A row for each value of these keys, the slowest first."""
+def _totals(ops: Sequence[Mapping[str, Any]], key: str) -> list[dict[str, Any]]:
+    """A row for each value of `key`, the slowest first."""
     groups = collections.defaultdict(list)
     for op in ops:
-        groups[tuple(op[key] for key in keys)].append(op)
+        groups[op[key]].append(op)
     rows: list[dict[str, Any]] = [
         {
-            **dict(zip(keys, values, strict=True)),
+            key: value,
             "milliseconds": round(sum(op["milliseconds"] for op in group), 4),
             "ops": dict(collections.Counter(op["op"] for op in sorted(group, key=_time, reverse=True))),
         }
-        for values, group in groups.items()
+        for value, group in groups.items()
     ]
     return sorted(rows, key=_time, reverse=True)
 

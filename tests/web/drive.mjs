@@ -1,34 +1,50 @@
 // Usage: node drive.mjs URL JOBS.json. Opens the example page in headless Chromium, and prints each job's result.
-// A job either fills in the page's form, or runs a file of its own through sized.js.
+// A job either drops a picture on the page, or makes calls to a file of its own through sized.js.
 import fs from "node:fs";
 import { chromium } from "playwright-core";
 
-async function runFile({ file, inputs, accelerator }) {
-  const { Tensor, loadAndCompile } = await import("@litertjs/core");
-  const { sized } = await import("./sized.js");
+/** The calls all start at once. One that is null resets the state. */
+async function runFile({ file, calls, options }) {
+  const litert = await import("@litertjs/core");
+  const { load } = await import("./sized.js");
+  const compiled = [];
+  async function loadAndCompile(...given) {
+    compiled.push(await litert.loadAndCompile(...given));
+    const { isFullyAccelerated, options } = compiled.at(-1);
+    return Object.assign(compiled.at(-1), { place: isFullyAccelerated ? options.accelerator : "wasm" });
+  }
+  async function call(model, { inputs, signature }) {
+    const tensors = inputs.map(({ data, shape, type }) => ({ data: type ? globalThis[type].from(data) : data, shape }));
+    return (await model.run(tensors, signature)).map(({ data, shape }) => ({ data: [...data], shape }));
+  }
   try {
-    const form = sized(await (await fetch(file)).arrayBuffer(), inputs.map((x) => x.shape));
-    const model = await loadAndCompile(form.bytes, { accelerator });
-    const tensors = form.pad(inputs.map((x) => x.data)).map(({ data, shape }) => new Tensor(data, shape));
-    const arrays = await Promise.all((await model.run(tensors)).map((tensor) => tensor.data()));
-    const outputs = form.crop(arrays).map(({ data, shape }) => ({ data: [...data], shape }));
-    return { outputs, isWhole: model.isFullyAccelerated, ranOn: model.options.accelerator };
+    const model = await load(file, { Tensor: litert.Tensor, loadAndCompile }, options);
+    const started = calls.map((each) => (each ? call(model, each) : model.resetState()));
+    const results = await Promise.all(started.map((each) => each.catch((error) => error.message)));
+    const kept = compiled.filter((each) => !each.deleted).length;
+    await model.delete();
+    const leaked = compiled.filter((each) => !each.deleted).length;
+    return { results, compilations: model.compilations, kept, leaked, places: compiled.map(({ place }) => place) };
   } catch (error) {
     return { error: error.message };
   }
 }
 
-function pixelsOf(canvas) {
-  return [...canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data];
-}
-
-async function fillForm(page, { width, height, accelerator }) {
-  await page.getByLabel("Width").fill(`${width}`);
-  await page.getByLabel("Height").fill(`${height}`);
-  await page.getByLabel("Accelerator").selectOption(accelerator);
-  await page.getByRole("button").click();
-  const status = await page.getByText(/^(Done|Failed):/).textContent();
-  return { status, picture: await page.$eval("#picture", pixelsOf), edges: await page.$eval("#edges", pixelsOf) };
+async function dropPicture(page, { picture, accelerator, screenshot }) {
+  await page.evaluate(
+    async ([name, accelerator]) => {
+      document.querySelector("select").value = accelerator;
+      document.querySelector("p").textContent = "";
+      const dataTransfer = new DataTransfer();
+      dataTransfer.items.add(new File([await (await fetch(name)).blob()], name));
+      document.querySelector("#drop").dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+    },
+    [picture, accelerator],
+  );
+  const status = await page.getByText(/^(Done|Failed):/).textContent({ timeout: 300_000 });
+  if (screenshot) await page.screenshot({ path: screenshot, fullPage: true });
+  const ranked = await page.$$eval("tr", (rows) => rows.map((x) => [x.cells[0].textContent, x.cells[1].firstChild.value]));
+  return { status, ranked };
 }
 
 const [url, jobs] = process.argv.slice(2);
@@ -41,7 +57,7 @@ try {
   await page.goto(url);
   await page.getByText("Ready").waitFor();
   for (const job of JSON.parse(fs.readFileSync(jobs))) {
-    console.log(JSON.stringify(await (job.file ? page.evaluate(runFile, job) : fillForm(page, job))));
+    console.log(JSON.stringify(await (job.file ? page.evaluate(runFile, job) : dropPicture(page, job))));
   }
 } finally {
   await browser.close();

@@ -24,8 +24,8 @@ def tensor_name(value: Value) -> str:
         return _plain(_weight_name(value)) or "constant"
     if value.node is None:
         return "argument"
-    op = value.node.location.op.removeprefix("aten.").removesuffix(".default") or value.node.code
-    op = op.removesuffix(".Tensor").removesuffix(".Scalar")
+    op = value.node.location.op or value.node.code
+    op = op.split(".")[1] if op.startswith("aten.") else op  # without its overload
     layer = "" if value.known_at_allocation else _layer_of(value.node)  # sizes are shared between layers
     return _plain(f"{layer}/{op}" if layer else op)
 

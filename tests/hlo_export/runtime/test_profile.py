@@ -60,7 +60,7 @@ def test_each_kernel_is_given_to_its_layer_and_line(file):
     assert "GEMM" in kernels["mix", "CONV_2D"]
     assert "Fully Connected" in kernels["head", "FULLY_CONNECTED"]
     line = f"test_profile.py:{inspect.getsourcelines(Net.forward)[1] + 1}"
-    assert ("CUMSUM", line) in [(row["op"], row["line"]) for row in report["outside_xnnpack"]]
+    assert "CUMSUM" in next(row["ops"] for row in report["outside_xnnpack"] if row["line"] == line)
     assert all(word in command(file).output for word in ("peak memory", "stem", line, "outside XNNPACK"))
 
 
