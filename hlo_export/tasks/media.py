@@ -78,7 +78,9 @@ def stretched(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     down, across = pixels.shape[0] / height, pixels.shape[1] / width
     padded = pillow.fromarray(np.pad(pixels, ((0, 1), (0, 1), (0, 0)), "edge"))
     matrix = (across, 0, (1 - across) / 2, 0, down, (1 - down) / 2)
-    return np.array(padded.transform((width, height), pillow.Transform.AFFINE, matrix, pillow.Resampling.BILINEAR))
+    return np.array(
+        padded.transform((width, height), pillow.Transform.AFFINE, matrix, pillow.Resampling.BILINEAR)
+    )
 
 
 def sound(path: Path, rate: int | None) -> tuple[np.ndarray, int]:

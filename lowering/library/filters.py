@@ -151,44 +151,48 @@ def byte_taps(b: Builder, how: Filter, old: Size, new: Size, scale: float | None
     distance = b.unsqueeze(b.convert(first * (2 * run) - centre, INT32), 1)
     distance += offsets * b.convert(2 * run, INT32)
     first, unit = b.convert(first, INT32), b.convert(unit, INT32)
-    taps = Taps(first, b.full([new], old - 1, INT32), _kernel_values(b, how, distance, unit))
-    if how.antialias:
-        weights = b.select(b.unsqueeze(first, 1) + offsets < old, taps.weights, 0)
-    else:
-        first, weights = _merged_at_ends(b, taps)
-    return Taps(first, taps.last, _fixed_point(b, weights))
+    last = b.full([new], old - 1, INT32)
+
+    def values(dtype: np.dtype) -> Taps:
+        taps = Taps(first, last, _kernel_values(b, how, distance, unit, dtype))
+        if not how.antialias:
+            return _merged_at_ends(b, taps)
+        return taps._replace(weights=b.select(b.unsqueeze(first, 1) + offsets < old, taps.weights, 0))
+
+    # The integers only settle ties, since they overflow on a target that narrows them to 32 bits.
+    taps, exact = values(FLOAT32), None if how.kernel == "lanczos" else values(INT64).weights
+    return taps._replace(weights=_fixed_point(b, taps.weights, exact))
 
 
 def _step_of_scale(scale: float) -> tuple[int, int]:
     return Fraction(1 / scale).limit_denominator(1 << 16).as_integer_ratio()
 
 
-def _kernel_values(b: Builder, how: Filter, distance: Tensor, unit: Tensor) -> Tensor:
-    """A multiple of the kernel at `distance / unit`. For a polynomial, that is an exact int64."""
+def _kernel_values(b: Builder, how: Filter, distance: Tensor, unit: Tensor, dtype: np.dtype) -> Tensor:
+    """A multiple of the kernel at `distance / unit`. For a polynomial, that is an integer."""
     if how.kernel == "lanczos":
         return how.weights(b, b.convert(distance, FLOAT32) / b.convert(unit, FLOAT32))
     d = b.elementwise("abs", distance)
     if how.kernel == "linear":
-        return b.convert(b.maximum(unit - d, 0), INT64)
+        return b.convert(b.maximum(unit - d, 0), dtype)
     # The cubes of a larger unit would overflow, so the fraction is coarsened.
     coarseness = unit / (1 << 16) + 1
-    d, unit = (b.convert(x / coarseness, INT64) for x in (b.minimum(d, 2 * unit), unit))
+    d, unit = (b.convert(x / coarseness, dtype) for x in (b.minimum(d, 2 * unit), unit))
     a = int(4 * how.sharpness)
     rest = d - 2 * unit
     return (d - unit) * b.select(d < unit, ((a + 8) * d - 4 * unit) * d - 4 * unit * unit, a * rest * rest)
 
 
-def _merged_at_ends(b: Builder, taps: Taps) -> tuple[Tensor, Tensor]:
-    """Return the first places and the weights, once the taps beyond an end are added to the one at it."""
+def _merged_at_ends(b: Builder, taps: Taps) -> Taps:
+    """Add the taps beyond an end to the one at it."""
     first = b.clamp(taps.first, 0, taps.last)
     offsets = b.unsqueeze(taps.places(b) - b.unsqueeze(first, 1), 2)
     shares = b.select(b.eq(offsets, b.iota(taps.weights.shape[1:])), b.unsqueeze(taps.weights, 2), 0)
-    return first, b.reduce(shares, "add", [1])
+    return Taps(first, taps.last, b.reduce(shares, "add", [1]))
 
 
-def _fixed_point(b: Builder, values: Tensor) -> Tensor:
+def _fixed_point(b: Builder, floats: Tensor, exact: Tensor | None) -> Tensor:
     """Scale each row to a sum of 1, and round to as many bits as let the largest weight fit an int16."""
-    floats = b.convert(values, FLOAT32)
     weights = floats / b.reduce(floats, "add", [1], keepdim=True)
     powers = b.constant(2.0 ** np.arange(MOST_BITS + 1), FLOAT32)
     fits = b.reduce(weights, "maximum", [0, 1]) * powers < 2**15 - 0.5
@@ -197,10 +201,10 @@ def _fixed_point(b: Builder, values: Tensor) -> Tensor:
     below = b.elementwise("floor", scaled)
     excess = scaled - below - 0.5
     goes_up = excess >= 0
-    if not values.is_float:
+    if exact is not None:
         # Integers settle what is too near a tie for float32. The products may wrap, but their gap is small.
-        total = b.reduce(values, "add", [1], keepdim=True)
-        doubled = b.elementwise("abs", values) * b.convert(2 * one, INT64)
+        total = b.reduce(exact, "add", [1], keepdim=True)
+        doubled = b.elementwise("abs", exact) * b.convert(2 * one, INT64)
         gap = doubled - b.convert(2 * below + 1, INT64) * total
         is_close = b.elementwise("abs", excess) < 1 / 16
         goes_up = b.select(is_close, gap >= 0, goes_up)

@@ -10,7 +10,12 @@ _LAYERS = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "
 _VIT = {**_LAYERS, "image_size": 32, "patch_size": 8, "initializer_range": 0.3}
 _RESNET = {"embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4}
 _DETR = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 8, "init_std": 0.3}
-_DETR |= {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+_DETR |= {
+    "encoder_ffn_dim": 16,
+    "decoder_ffn_dim": 16,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+}
 _SQUARE, _CROP = {"size": {"height": 64, "width": 64}}, {"crop_size": {"height": 32, "width": 32}}
 _FITTED = {"size": {"shortest_edge": 64, "longest_edge": 112}}
 
@@ -31,8 +36,18 @@ CHECKPOINTS = {
         {"size": {"shortest_edge": 36}, **_CROP},
     ),
     "detr": ("DetrForObjectDetection", {**_DETR, **_backbone(4)}, "Detr", _FITTED),
-    "conditional-detr": ("ConditionalDetrForObjectDetection", {**_DETR, **_backbone(4)}, "ConditionalDetr", _FITTED),
-    "yolos": ("YolosForObjectDetection", {**_VIT, "image_size": [64, 96], "num_detection_tokens": 8}, "Yolos", _FITTED),
+    "conditional-detr": (
+        "ConditionalDetrForObjectDetection",
+        {**_DETR, **_backbone(4)},
+        "ConditionalDetr",
+        _FITTED,
+    ),
+    "yolos": (
+        "YolosForObjectDetection",
+        {**_VIT, "image_size": [64, 96], "num_detection_tokens": 8},
+        "Yolos",
+        _FITTED,
+    ),
     "rt-detr": (
         "RTDetrForObjectDetection",
         {
@@ -48,11 +63,22 @@ CHECKPOINTS = {
     ),
     "segformer": (
         "SegformerForSemanticSegmentation",
-        {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4, "decoder_hidden_size": 8, "initializer_range": 0.3},
+        {
+            "hidden_sizes": [8] * 4,
+            "depths": [1] * 4,
+            "num_attention_heads": [1] * 4,
+            "decoder_hidden_size": 8,
+            "initializer_range": 0.3,
+        },
         "Segformer",
         _SQUARE,
     ),
-    "detr-panoptic": ("DetrForSegmentation", {**_DETR, "d_model": 128, "encoder_attention_heads": 8, **_backbone(1, 2, 3, 4)}, "Detr", _FITTED),
+    "detr-panoptic": (
+        "DetrForSegmentation",
+        {**_DETR, "d_model": 128, "encoder_attention_heads": 8, **_backbone(1, 2, 3, 4)},
+        "Detr",
+        _FITTED,
+    ),
 }
 
 

@@ -58,7 +58,9 @@ def test_a_detector(tmp_path, name):
 def test_a_segmenter(tmp_path):
     options = vision.ImageSegmenterOptions(exported("segformer", tmp_path), output_category_mask=True)
     with vision.ImageSegmenter.create_from_options(options) as segmenter:
-        mask = segmenter.segment(as_image(photo := picture(64, 64))).category_mask.numpy_view().squeeze().copy()
+        mask = (
+            segmenter.segment(as_image(photo := picture(64, 64))).category_mask.numpy_view().squeeze().copy()
+        )
         labels = segmenter.labels
     wanted = transformers.pipeline("image-segmentation", str(tmp_path / "segformer"))(photo)
     assert len(wanted) > 1

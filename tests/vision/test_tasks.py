@@ -72,7 +72,18 @@ def test_a_timm_model_has_its_transform_and_imagenets_labels(tmp_path):
 
 def test_a_torchvision_classifier_exports_by_name(tmp_path):
     source, net = ["torchvision:squeezenet1_1", "--weights", "none"], tmp_path / "net.tflite"
-    run("export", *source, "-o", net, "--task", "image-classification", "--dim", "height=64:480", "--dim", "width=64:640")
+    run(
+        "export",
+        *source,
+        "-o",
+        net,
+        "--task",
+        "image-classification",
+        "--dim",
+        "height=64:480",
+        "--dim",
+        "width=64:640",
+    )
     picture(100, 300).save(tmp_path / "photo.jpg")
     labels = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.meta["categories"]
     assert json.loads(run("run", net, tmp_path / "photo.jpg", "--json"))[0]["label"] in labels
@@ -83,7 +94,10 @@ def test_a_torchvision_classifier_exports_by_name(tmp_path):
 def test_a_torchvision_segmenter_gives_a_mask_of_the_pictures_size():
     torch.manual_seed(0)
     models = torchvision.models.segmentation
-    model, weights = models.lraspp_mobilenet_v3_large(weights_backbone=None), models.LRASPP_MobileNet_V3_Large_Weights.DEFAULT
+    model, weights = (
+        models.lraspp_mobilenet_v3_large(weights_backbone=None),
+        models.LRASPP_MobileNet_V3_Large_Weights.DEFAULT,
+    )
     preset, photo = weights.transforms(resize_size=64), picture(150, 200)
     pixels = preset(torchvision.transforms.functional.pil_to_tensor(photo))[None]
     for _ in range(99):  # so that the batch norms let the picture through
@@ -109,6 +123,15 @@ def test_a_torchvision_detector_gives_its_own_boxes():
 
 
 def test_a_file_from_shapes_opens_at_the_checkpoints_size(tmp_path):
-    flags = ["--shape", "pixel_values=batch,3,8*h,8*w", "--dim", "batch=1:4", "--dim", "h=2:20", "--dim", "w=2:20"]
+    flags = [
+        "--shape",
+        "pixel_values=batch,3,8*h,8*w",
+        "--dim",
+        "batch=1:4",
+        "--dim",
+        "h=2:20",
+        "--dim",
+        "w=2:20",
+    ]
     run("export", saved("resnet", tmp_path / "resnet"), "-o", tmp_path / "net.tflite", *flags)
     assert opening_shape(tmp_path / "net.tflite") == [1, 3, 32, 32]
