@@ -12,10 +12,10 @@ from hlo_export.capture.dependence import depends_on_values
 from hlo_export.capture.internals import views_by_replay
 from hlo_export.capture.places import PLAIN, name_of
 from hlo_export.capture.roots import Root
+from hlo_export.capture.scopes.submodules import call_joined
 from hlo_export.capture.session import Session
 from hlo_export.capture.snapshot import Contents, reachable
 from hlo_export.capture.state import CallState, StatePlan
-from hlo_export.capture.submodules import call_joined
 from hlo_export.capture.tracing import deferred, loans, rows
 from hlo_export.capture.tracing.history import Step, memory_order
 from hlo_export.capture.tracing.numbers import Int

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hlo_export.capture import advice, naming, results, statements, submodules, unserved
+from hlo_export.capture import advice, naming, results, unserved
 from hlo_export.capture.assembly import Assembly, difference, needed_state, with_free_state_names
 from hlo_export.capture.calls import Caller
 from hlo_export.capture.checking import check_against_eager, confirmed
@@ -24,6 +24,7 @@ from hlo_export.capture.places import Route, leads_through
 from hlo_export.capture.records import Export, Record
 from hlo_export.capture.roots import together
 from hlo_export.capture.runs import Runs, conditions_on_dims
+from hlo_export.capture.scopes import statements, submodules
 from hlo_export.capture.session import Session
 from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.state import StatePlan

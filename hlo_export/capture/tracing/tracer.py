@@ -13,11 +13,9 @@ import torch
 
 from hlo_export.capture.internals import forbid_raw_memory
 from hlo_export.capture.session import Session
-from hlo_export.capture.tracing import loans
+from hlo_export.capture.tracing import loans, op_calls
 from hlo_export.capture.tracing.call_log import SEVERAL, Call, Repeat
-from hlo_export.capture.tracing.fakes import concrete, disagreement
 from hlo_export.capture.tracing.frames import model_stack, users_line
-from hlo_export.capture.tracing.handlers import InvalidArguments
 from hlo_export.capture.tracing.history import History, Step
 from hlo_export.capture.tracing.instrumentation import is_instrumented
 from hlo_export.capture.tracing.internals import is_transforming
@@ -35,16 +33,15 @@ from hlo_export.capture.tracing.text import Texts
 from hlo_export.capture.tracing.watcher import paused
 from hlo_export.errors import LoweringError, Unsupported
 from lowering.aten import schemas
-from lowering.aten.context import Context
-from lowering.aten.dispatch import ITEMS, Dispatcher, require_dense
+from lowering.aten.dispatch import ITEMS, Dispatcher
 from lowering.aten.fx.locations import GENERATED, is_users
 from lowering.aten.internals import SYMBOLIC_NUMBERS, OpOverload, expression_of, outside_modes
-from lowering.aten.refs import Ref, leaves_of, map_leaves, read_all, refer_to_all
+from lowering.aten.refs import Ref, leaves_of, map_leaves, read_all
 from lowering.aten.registry import aten
 from lowering.aten.rules.indexing.items import item
 from lowering.aten.user_ops.marks import has_open_marks
 from lowering.ir import Obstacle, RuntimeScalar, Tensor, obstacle_from
-from shape_inference import Condition, Shape, SizeEnv, eq, evaluate, names_in, negate
+from shape_inference import Condition, Shape, eq, negate
 
 _CPU = torch.device("cpu")
 _VIEW_OR_COPY = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to"})  # by the layout
@@ -102,7 +99,6 @@ class Tracer:
         self.target: Any = None
         self.consumers: dict[types.FrameType, list[Any]] = {}
         self.tick = itertools.count(1).__next__
-        self._fakes = session.fakes
         self._unsettled: weakref.WeakKeyDictionary[Ref, tuple[Step, int]] = weakref.WeakKeyDictionary()
 
     def checkpoint(self) -> Any:
@@ -318,12 +314,14 @@ class Tracer:
         try:
             with self.generators.drawing(self.b) if is_random and not is_seeded else contextlib.nullcontext():
                 results = (
-                    self._unlowered(op, values) if faults else self._lowered(op, given, arguments, values)
+                    op_calls.unlowered(self, op, values)
+                    if faults
+                    else op_calls.lowered(self, op, given, arguments, values)
                 )
-        except _Fault as fault:
+        except op_calls.Fault as fault:
             obstacle = obstacle_from(fault.error, self.b.location)
             self.memory.faults[obstacle], faults = fault.error, faults | {obstacle}
-            results = self._placeholders(op, values)
+            results = op_calls.placeholders(self, op, values)
         if before is not None and self.b.draws != draws:
             self.b.restore(before)
             results = drawn_now(self, op, arguments, values)
@@ -341,98 +339,6 @@ class Tracer:
         ):
             loans.lend(self, wrapped.content.ref, source)  # it is from `from_numpy`
         return wrapped
-
-    def _lowered(self, op: OpOverload, given: dict[str, Any], arguments: Any, values: Any) -> Any:
-        b = self.b
-        sizes = [n for x in leaves_of(values) for n in (x.shape if isinstance(x, Tensor) else [x])]
-        symbolic = [size for size in sizes if isinstance(size, sympy.Expr)]
-        has_scalars = any(isinstance(size, RuntimeScalar) for size in sizes)
-        expected = failure = None
-        is_checked = b.has_example and not has_scalars and not self._follows_eager_run()
-        if is_checked and not b.sizes.depends_on_values(names_in(*symbolic)):
-            try:
-                expected = self._fakes.results(op, values, b.sizes.examples)
-            except Exception as error:
-                if not symbolic or not b.may_be_caught():
-                    raise
-                failure = error  # the rule may tell at which sizes
-        try:
-            if "as_strided" in op.name():
-                require_dense(self.history.starts_dense_storage(given["self"].content.step))
-            results = self._call(op, given, arguments)
-            is_comparable = expected is not None and b.has_example  # which the rule may have left
-            if is_comparable and (fault := disagreement(op, read_all(results), expected, b.sizes.examples)):
-                raise Unsupported(fault)
-        except InvalidArguments:
-            raise
-        except Exception as error:
-            if failure is None:
-                raise _Fault(error) from None
-        if b.exploration.handlers.any_catch and not has_scalars and b.may_be_caught():
-            is_known_to_fail = failure is not None and b.has_example  # the rule may have left the example
-            self._fail_as_pytorch_does(op, values, symbolic, is_known_to_fail=is_known_to_fail)
-        return results
-
-    def _follows_eager_run(self) -> bool:
-        """Whether the ops here are compared with the example's eager run, by `checking.py`."""
-        if not self.session.trusts_example or self.b.in_region:
-            return False
-        return not any(guard.is_on_values for guard in self.b.all_guards)
-
-    def _fail_as_pytorch_does(self, op: OpOverload, values: Any, sizes: Any, is_known_to_fail: bool) -> None:
-        """Where PyTorch refuses what a rule takes, each size is a path, on which PyTorch is asked."""
-        try:
-            if not is_known_to_fail:
-                self._fakes.results(op, values, self.b.smallest_point())
-                return
-        except Exception:
-            pass
-        for size in sizes:
-            self.b.static(size, "")
-        self._fakes.results(op, values, self.b.smallest_point())
-
-    def _call(self, op: OpOverload, given: dict[str, Any], arguments: Any) -> Any:
-        """A rule that needs a plain float gets each that it can be, on a path of its own."""
-        try:
-            return self.dispatcher.call(op, arguments)
-        except Unsupported:
-            floats = [self.adopted_number(x) for x in leaves_of(given) if isinstance(x, torch.SymFloat)]
-            if not floats or any(x.reads_values for x in floats):
-                raise
-        plain = map_leaves(self._plain_float, given)
-        return self.dispatcher.call(op, map_leaves(self.lowered, plain))
-
-    def _plain_float(self, x: Any) -> Any:
-        return self.adopted_number(x).plain() if isinstance(x, torch.SymFloat) else x
-
-    def _unlowered(self, op: OpOverload, values: Any) -> Any:
-        """After a fault, an op is lowered only to find out whether it has one too."""
-        point, scratch = self.b.usual_point(), Dispatcher(Context(SizeEnv()), self.session.rules)
-
-        def fixed(x: Any) -> Any:
-            if isinstance(x, Tensor):
-                return Ref(scratch.b.value(x.dtype, [evaluate(size, point) for size in x.shape]))
-            return concrete(x, point)
-
-        try:
-            scratch.call(op, map_leaves(fixed, values))
-        except Exception as error:
-            raise _Fault(error) from None
-        return self._placeholders(op, values)
-
-    def _placeholders(self, op: OpOverload, values: Any) -> Any:
-        """Tensors of the example's sizes stand in for an op's results, so that later faults are found too."""
-        try:
-            fakes = self._fakes.results(op, values, self.b.usual_point())
-            if fakes is not None:
-                like = map_leaves(
-                    lambda x: self.b.value(x.dtype, x.shape) if torch.is_tensor(x) else x, fakes
-                )
-                return refer_to_all(like)
-        except Exception:
-            pass
-        self.memory.used_faults |= self.memory.faults.keys()
-        raise Refusal(self.failure())
 
     def _step(self, op: OpOverload, given: dict[str, Any], value: Tensor, position: int) -> Step:
         arguments = map_leaves(lambda x: x.content.step if isinstance(x, Traced) else self.lowered(x), given)
@@ -535,10 +441,3 @@ class Tracer:
         if not schemas.returns_written(op):
             return self._wrapped(op, given, targets, results, faults) if schemas.returns(op) else None
         return map_leaves(lambda _: next(written), results)
-
-
-class _Fault(Exception):
-    """An op could not be lowered, as against one that eager refuses too."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error

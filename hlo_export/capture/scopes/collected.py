@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from hlo_export.capture.carried import Carried, Differs, Loop, Slot
-from hlo_export.capture.scopes import is_same
+from hlo_export.capture.scopes.carried import Carried, Differs, Loop, Slot
+from hlo_export.capture.scopes.scope import is_same
 from hlo_export.capture.tracing.history import Step
 from hlo_export.capture.tracing.number_base import kind_of
 from hlo_export.capture.tracing.numbers import Int

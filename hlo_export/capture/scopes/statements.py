@@ -9,9 +9,9 @@ from collections.abc import Generator, Iterable
 from types import FrameType
 from typing import Any
 
-from hlo_export.capture.loops import by_candidates, rolled
-from hlo_export.capture.part_loops import packed
-from hlo_export.capture.scopes import Ending, Scope, Unlike
+from hlo_export.capture.scopes.loops import by_candidates, rolled
+from hlo_export.capture.scopes.part_loops import packed
+from hlo_export.capture.scopes.scope import Ending, Scope, Unlike
 from hlo_export.capture.tracing.flow import Handler, Point
 from hlo_export.capture.tracing.rewinding import assign_variables
 from hlo_export.capture.tracing.sequences import Rounds

@@ -11,7 +11,7 @@ import torch
 
 from hlo_export.capture.internals import MODULE_CALL, run_hooks_of_failure
 from hlo_export.capture.patches import Patches
-from hlo_export.capture.scopes import Ending, Scope, Unlike
+from hlo_export.capture.scopes.scope import Ending, Scope, Unlike
 from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing.signals import CannotJoin, running
 from hlo_export.capture.tracing.tracer import Tracer

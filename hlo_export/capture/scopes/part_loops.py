@@ -7,10 +7,10 @@ does every round, and `lowering.passes.packing` can make one graph for all.
 from collections.abc import Generator, Hashable, Sequence
 from typing import Any
 
-from hlo_export.capture.carried import Differs
-from hlo_export.capture.loops import graph_of_round, one_round, rolled
 from hlo_export.capture.places import Place
-from hlo_export.capture.scopes import Ending, Runs, Scope, is_same
+from hlo_export.capture.scopes.carried import Differs
+from hlo_export.capture.scopes.loops import graph_of_round, one_round, rolled
+from hlo_export.capture.scopes.scope import Ending, Runs, Scope, is_same
 from hlo_export.capture.tracing.call_log import Repeat
 from hlo_export.capture.tracing.parts import parts_of
 from hlo_export.capture.tracing.rows import Rows, rows_of

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hlo_export.capture.appended import Appended
 from hlo_export.capture.internals import GLOBAL_HOOKS
 from hlo_export.capture.joining import join
 from hlo_export.capture.leaves import Leaf, PathTree
 from hlo_export.capture.places import ABSENT, Place
+from hlo_export.capture.scopes.appended import Appended
 from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing.call_log import Choice
 from hlo_export.capture.tracing.guards import MOST_PATHS, Guard

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from hlo_export.capture import trees
-from hlo_export.capture.scopes import Scope, is_float, is_same
+from hlo_export.capture.scopes.scope import Scope, is_float, is_same
 from hlo_export.capture.tracing.history import Step
 from hlo_export.capture.tracing.numbers import Int
 from hlo_export.capture.tracing.reals import loaded_float, stored_float

@@ -11,10 +11,10 @@ import functools
 from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any
 
-from hlo_export.capture.carried import Carried, Differs, Guesser, Loop, Memory
-from hlo_export.capture.collected import Collected, Gathered
 from hlo_export.capture.places import Place
-from hlo_export.capture.scopes import Ending, Runs, Scope, Unlike, is_same
+from hlo_export.capture.scopes.carried import Carried, Differs, Guesser, Loop, Memory
+from hlo_export.capture.scopes.collected import Collected, Gathered
+from hlo_export.capture.scopes.scope import Ending, Runs, Scope, Unlike, is_same
 from hlo_export.capture.tracing.call_log import Repeat
 from hlo_export.capture.tracing.frames import users_line
 from hlo_export.capture.tracing.guards import Constraint
