@@ -16,7 +16,7 @@ folder.mkdir(exist_ok=True)
 
 # The file takes uint8 pixels, does the checkpoint's own resizing, and carries the labels.
 program = export_for_task(checkpoint, "image-classification", height=(32, 1024), width=(32, 1024))
-to_tflite(program, target="web", quantize="dynamic_int8").save(folder / "classifier.tflite")
+to_tflite(program, target="web", quantize="float16").save(folder / "classifier.tflite")
 shutil.copy(Path(__file__).parent / "web" / "index.html", folder)
 (folder / "sized.js").write_bytes((files("hlo_export") / "sized.js").read_bytes())
 
