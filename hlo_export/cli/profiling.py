@@ -157,7 +157,7 @@ def _text(report: Mapping[str, Any], top: int) -> str:
         f"outside XNNPACK: {len(outside)} ops, {sum(map(_time, outside)) / total:.1%} of the time",
     ]
     tables = (
-        ("layer", report["layers"], "layer", "(the model itself)"),
+        ("layer", report["layers"], "layer", "(no layer)"),
         ("line", report["lines"], "line", "(no line)"),
         ("outside XNNPACK, at", report["outside_xnnpack"], "line", "(no line)"),
     )

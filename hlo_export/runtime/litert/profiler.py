@@ -135,6 +135,8 @@ class _Session:
             self._call("GetRankedTensorType", tensor, ctypes.byref(kind := _TensorType()))
             is_resized = side == "Input" and kind.shape[: kind.rank] != shape
             kind.shape[: len(shape)] = shape
+            if is_resized and 0 in shape:
+                sys.exit("its profiler cannot resize an empty input, which is also how a dynamic int travels")
             if is_resized:
                 where = self._compiled, self._index, place
                 self._call("CompiledModelResizeInputTensorNonStrict", *where, kind.shape, _size(shape))
