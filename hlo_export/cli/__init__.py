@@ -308,7 +308,7 @@ def unpack() -> None:
 @click.option("--signature", "--method", metavar="NAME", help="Which one to run.  [default: the first]")
 @click.option("--threads", type=click.IntRange(1, 256), default=1, show_default=True)
 @click.option(
-    "--runs", type=click.IntRange(1), default=5, show_default=True, help="Times are medians of these."
+    "--runs", type=click.IntRange(1), default=10, show_default=True, help="Each time is the least of these."
 )
 @click.option("--top", type=click.IntRange(1), default=10, show_default=True, help="The rows of each table.")
 @_json

@@ -9,7 +9,6 @@ import ctypes
 import json
 import mmap
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -195,11 +194,11 @@ def _peak_bytes() -> int | None:
     return None
 
 
-def _typical(calls: Sequence[Sequence[Event]]) -> list[Event]:
-    """The events of the last call with median times. With state, other calls may have run other ops."""
-    alike = [call for call in calls if len(call) == len(calls[-1])]
+def _fastest(calls: Sequence[Sequence[Event]]) -> list[Event]:
+    """The events of the last call with their least times, which other processes disturb least."""
+    alike = [call for call in calls if len(call) == len(calls[-1])]  # state may change the ops
     return [
-        same[-1]._replace(microseconds=statistics.median(each.microseconds for each in same))
+        same[-1]._replace(microseconds=min(each.microseconds for each in same))
         for same in zip(*alike, strict=True)
     ]
 
@@ -214,7 +213,7 @@ def _main(library: str, file: str, signature: int, tensors: Any, threads: int, r
     session.compile(tensors, threads, profiles=True)
     calls = [session.events() for _ in range(runs + 1)][1:]
     peak = None if after is None or before is None else after - before
-    return Measurement(statistics.median(times), peak, _typical(calls))
+    return Measurement(min(times), peak, _fastest(calls))
 
 
 if __name__ == "__main__":
