@@ -7,6 +7,7 @@ state of any other optimiser is carried by `variables.py`.
 import contextlib
 import inspect
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any
@@ -16,6 +17,7 @@ from torch import optim
 
 from hlo_export.capture import updates
 from hlo_export.capture.internals import MAKE_OPTIMIZER_STATE, UPDATE_PREFIX
+from hlo_export.capture.patches import Patches
 from hlo_export.capture.places import Globals, is_a
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.frames import is_model_file
@@ -48,7 +50,8 @@ def prepared(optimizer: optim.Optimizer, name: str, holders: Iterable[Any]) -> I
                 for weight in group["params"]:
                     if weight.requires_grad and not (is_read or optimizer.state.get(weight)):
                         _make_state(optimizer, group, weight)
-        with _with_own_update(optimizer):
+        is_early = any(entries and not state.get(weight) for weight, entries in optimizer.state.items())
+        with _with_own_update(optimizer), _state_hidden(optimizer) if is_early else contextlib.nullcontext():
             yield
     finally:
         for group, settings in groups:
@@ -58,6 +61,26 @@ def prepared(optimizer: optim.Optimizer, name: str, holders: Iterable[Any]) -> I
                 del optimizer.state[weight]
             elif not state[weight]:
                 optimizer.state[weight].clear()
+
+
+@contextlib.contextmanager
+def _state_hidden(optimizer: optim.Optimizer) -> Iterator[None]:
+    """Refuse any other code that looks into the state, such as a helper that is given the optimiser."""
+
+    def state(self: Any) -> Any:
+        if self is optimizer and running.tracer is not None:
+            frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+            code = next(code for code in frames if code is not state.__code__)
+            if is_model_file(code.co_filename) or code.co_name == "state_dict":
+                reason = "this reads the state of an optimiser that has not taken a step yet"
+                raise running.tracer.b.refusal(reason, "take one step before the export")
+        return outer.fget(self) if outer else vars(self)["state"]
+
+    outer = vars(optim.Optimizer).get("state")
+    hidden = property(state, lambda self, value: vars(self).update(state=value))
+    with Patches() as patches:
+        patches.set(optim.Optimizer, "state", hidden)
+        yield
 
 
 @contextlib.contextmanager

@@ -189,6 +189,20 @@ def test_a_model_that_looks_into_the_state_finds_none_before_the_first_step():
     check_training(WarmsUp(usual_step, OPTIMIZERS["momentum"]))
 
 
+@pytest.mark.parametrize("has_state", [lambda it: it.state, lambda it: it.state_dict()["state"]])
+def test_a_helper_that_looks_into_the_state_needs_a_first_step(has_state):
+    class WarmsUp(Learner):
+        def loss(self, x, y):
+            return super().loss(x, y) * (1 if has_state(self.optimizer) else 0.1)
+
+    model = WarmsUp(usual_step, OPTIMIZERS["momentum"])
+    with pytest.raises(CaptureError, match="has not taken a step yet"):
+        export_to_stablehlo(model, rows(4))
+    assert not model.optimizer.state
+    usual_step(model, *rows(5))
+    check_training(model)
+
+
 def test_lbfgs_is_refused_by_name():
     model = Learner(with_a_closure, of(optim.LBFGS, max_iter=2))
     with pytest.raises(CaptureError, match=r"(?s)LBFGS loops.*optimizer\.step\(closure\)"):
