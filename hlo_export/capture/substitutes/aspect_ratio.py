@@ -4,7 +4,7 @@ transformers' function has a dozen paths, and LiteRT could learn its float64 res
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from hlo_export.capture.tracing.numbers import Int
 from hlo_export.capture.tracing.watcher import paused
@@ -16,30 +16,47 @@ _Namer = Callable[[Size, int, int], Size]  # gives a size, with its bounds, a sh
 _FEWEST_STEP_BITS = 13
 
 
+class _Rule(NamedTuple):
+    size: int
+    most: int | None
+    keeps_upright: bool  # whether an upright image stays as it is if its width does, as any other image does
+
+
 def size_with_aspect_ratio(image_size: Sequence[Any], size: int, max_size: int | None = None) -> tuple:
     """The shorter side becomes `size`, unless the longer would then exceed `max_size`."""
+    return _resized(image_size, _Rule(size, max_size, keeps_upright=True))
+
+
+def size_for_yolos(
+    image_size: Sequence[Any], size: int, max_size: int | None = None, mod_size: int | None = 16
+) -> tuple:
+    sides = _resized(image_size, _Rule(size, max_size, keeps_upright=False))
+    return sides if mod_size is None else tuple(side // mod_size * mod_size for side in sides)
+
+
+def _resized(image_size: Sequence[Any], rule: _Rule) -> tuple:
     sides = [side.size if isinstance(side, Int) else int(side) for side in image_size]
     tracer = next((side.tracer for side in image_size if isinstance(side, Int)), None)
     if tracer is None:
-        return _new_sides(sides, (min(sides), max(sides)), size, max_size, lambda value, *bounds: value)
+        return _new_sides(sides, (min(sides), max(sides)), rule, lambda value, *bounds: value)
     b = tracer.b
 
     def name(value: Size, low: int, high: int) -> Size:
         return value if isinstance(value, int) else named(b, b.size(value), low, high)
 
     with paused():
-        longest = 2 ** (30 - _step_bits(max_size or size))
+        longest = 2 ** (30 - _step_bits(rule.most or rule.size))
         for side in sides:
             b.require_in_python(le(1, side), ZeroDivisionError("division by zero"))
             b.limit(le(side, longest), "how Python's floats round here is worked out only so far")
         low = min(b.domain.bounds(side)[0] or 1 for side in sides)
         high = max(b.domain.bounds(side)[1] or longest for side in sides)
-        return tuple(map(tracer.number, _new_sides(sides, (low, high), size, max_size, name)))
+        return tuple(map(tracer.number, _new_sides(sides, (low, high), rule, name)))
 
 
-def _new_sides(
-    sides: Sequence[Size], span: tuple[int, int], size: int, most: int | None, name: _Namer
-) -> tuple[Size, Size]:
+def _new_sides(sides: Sequence[Size], span: tuple[int, int], rule: _Rule, name: _Namer) -> tuple[Size, Size]:
+    size, most, keeps_upright = rule
+    is_upright = name(indicator(lt(sides[1], sides[0])), 0, 1)
     low, high = span
     short, long = name(minimum(*sides), low, high), name(maximum(*sides), low, high)
     least, greatest = size, size * high // low
@@ -51,12 +68,11 @@ def _new_sides(
         halves = name(floordiv(2 * most * short, long), 0, 2 * most)
         is_tie = name(indicator(eq(halves * long, 2 * most * short)), 0, 1)
         rounded = name(floordiv(halves + 1 - is_tie + is_tie * mod(floordiv(halves, 2), 2), 2), 0, most)
-        is_kept = name(indicator(eq(rounded, short)), 0, 1)
+        is_kept = name(indicator(eq(rounded, short)) * (1 if keeps_upright else 1 - is_upright), 0, 1)
         capped_long = _either(is_kept, long, most - _falls_short(most, short, long, halves, high, name))
         least, greatest = min(size, most * low // high), most * 2 * low // (2 * low - 1)
         new_short = name(_either(is_capped, rounded, size), least, size)
         new_long = name(_either(is_capped, capped_long, new_long), least, greatest)
-    is_upright = name(indicator(lt(sides[1], sides[0])), 0, 1)
     height = name(_either(is_upright, new_long, new_short), least, max(greatest, size))
     return height, name(canonical(new_short + new_long - height), least, max(greatest, size))
 

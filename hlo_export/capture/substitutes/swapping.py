@@ -13,7 +13,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from hlo_export.capture.patches import Patches
-from hlo_export.capture.substitutes import aimv2, aspect_ratio, boxes, patch_grids, pixtral, roi_heads
+from hlo_export.capture.substitutes import (
+    aimv2,
+    aspect_ratio,
+    boxes,
+    patch_grids,
+    pixtral,
+    roi_heads,
+    segments,
+)
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
 from lowering.aten.fx.locations import GENERATED
@@ -54,7 +62,24 @@ SUBSTITUTES = [
 
 # These take the place of code that they know, and leave any other version to be traced as it is.
 _VISION_UTILS = "transformers.vision_utils"
+_SEGMENTERS = ("conditional_detr", "detr", "mask2former", "maskformer", "oneformer")
 _OPTIONAL = [
+    *(
+        Substitute(
+            f"transformers.models.{name}.image_processing_{name}",
+            ["compute_segments"],
+            {"1807b47bb5d9", "74be58f9a5c1"},
+            segments.refuse,
+        )
+        for name in _SEGMENTERS
+    ),
+    Substitute(
+        "transformers.models.yolos.image_processing_yolos",
+        ["get_size_with_aspect_ratio_yolos"],
+        {"328cf072253a"},
+        aspect_ratio.size_for_yolos,
+        needs_trace=False,
+    ),
     Substitute(
         "transformers.image_transforms",
         ["get_size_with_aspect_ratio"],
