@@ -132,7 +132,7 @@ def _type(*arguments: Any, **options: Any) -> Any:
         value.was_read = True
     if type(value) is Range:
         return range
-    return torch.Tensor if isinstance(value, Traced) else kind_of(value)
+    return value.stands_for if isinstance(value, Traced) else kind_of(value)
 
 
 def _isinstance(value: Any, classes: Any, /) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hlo_export.capture.tracing import loans, memory, parts
+from hlo_export.capture.tracing import loans, memory, parts, subclasses
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.history import Step
@@ -42,6 +42,7 @@ def _model_asks() -> bool:
 
 class Traced(torch.Tensor):
     content: Content
+    stands_for: type = torch.Tensor
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @classmethod
@@ -126,6 +127,10 @@ class Traced(torch.Tensor):
     @unlogged
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
         return aten.contiguous.default(self, memory_format=memory_format)
+
+    @unlogged
+    def as_subclass(self, cls: Any) -> Any:
+        return subclasses.as_subclass(self, cls)
 
     def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
         return self.content.tracer.history.is_contiguous(self.content.step, memory_format)
