@@ -8,6 +8,7 @@ from lowering.ir import FLOAT32
 from lowering.tflite.ir import folding
 from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.ir.graph import Node, Subgraph, Value
+from lowering.tflite.ir.grids import PLAIN_BYTES
 from shape_inference import lt, product
 
 ACTIVATION = "fusedActivationFunction"
@@ -15,6 +16,7 @@ ACTIVATIONS = {"RELU": 1, "RELU_N1_TO_1": 2, "RELU6": 3}
 _WEIGHTED = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"})
 _TAKES_ACTIVATION = _WEIGHTED | {"ADD", "SUB", "MUL", "AVERAGE_POOL_2D", "MAX_POOL_2D"}
 _MOVES = frozenset({"DEPTH_TO_SPACE", "RESHAPE", "STRIDED_SLICE", "TRANSPOSE"})
+_MOVES_BYTES = frozenset({"GATHER", "RESHAPE", "TRANSPOSE"})
 
 
 def fuse(e: Emitter, main: Subgraph) -> None:
@@ -26,6 +28,26 @@ def fuse(e: Emitter, main: Subgraph) -> None:
         for node in subgraph.nodes:
             _share_tied_weight(e, node, readers)
         subgraph.nodes = [node for node in subgraph.nodes if not _absorb(e, node, readers)]
+        _move_bytes_first(subgraph, readers)
+
+
+def _move_bytes_first(subgraph: Subgraph, readers: Counter[Value]) -> None:
+    """Transpose and gather a camera's frame before it becomes floats, which are four times as large."""
+    nodes: list[Node] = []
+    for node in subgraph.nodes:
+        nodes.append(node)
+        widening = node.code in _MOVES_BYTES and node.inputs[0].made_by("DEQUANTIZE")
+        if not widening or widening.inputs[0].grid != PLAIN_BYTES or node.inputs[0].constant:
+            continue
+        if readers[node.inputs[0]] > 1:
+            continue
+        (result,) = node.outputs
+        moved = Value(PLAIN_BYTES.dtype, result.shape, node, grid=PLAIN_BYTES)
+        node.inputs[0], node.outputs = widening.inputs[0], [moved]
+        widening.inputs, widening.outputs, result.node = [moved], [result], widening
+        nodes.remove(widening)
+        nodes.append(widening)
+    subgraph.nodes = nodes
 
 
 def _share_tied_weight(e: Emitter, node: Node, readers: Counter[Value]) -> None:

@@ -18,7 +18,7 @@ from shape_inference import Shape, symbol
 
 RESOURCE = np.dtype(object)  # the handle of a variable
 
-UNNAMED = symbol("?")  # the length of a vector that only serves to be measured
+UNNAMED = symbol("?")  # the width of a matrix that only serves to be measured
 
 CHECK_PREFIX = "check: "  # of the tensor name that holds a check's message
 

@@ -76,3 +76,6 @@ class Scales:
     zeros: np.ndarray
     axis: int = 0
     block: int = 0
+
+
+PLAIN_BYTES = Grid(UINT8, 1.0, 0)  # which stand for themselves, as a camera's do

@@ -11,7 +11,7 @@ from lowering.ir import FLOAT32, Builder, Tensor
 from lowering.library.filters import Filter, Taps, byte_taps, float_taps
 from shape_inference import Size, ceildiv, floordiv, minimum, product
 
-_BLOCK = 8  # new elements
+_BLOCK = 16  # new elements
 _COARSE = 2**14  # float32 sums bytes exactly if their weights are multiples of one over this
 
 
@@ -79,7 +79,8 @@ class Resampler:
         matrices = b.take(table, columns + elements * (width + 2), 0)
         places = b.clamp(b.squeeze(start, 1) + b.iota([reach]), 0, rows.shape[0] - 1)
         runs = b.take(rows, places, 0)
-        result = _rounded_product(b, matrices, runs) if self.is_bytes else _product(b, matrices, runs)
+        result = _rounded_product(b, runs, matrices) if self.is_bytes else _product(b, runs, matrices)
+        result = b.transpose(result, [0, 2, 1])
         return b.slice_axis(b.reshape(result, [blocks * _BLOCK, rows.shape[1]]), 0, 0, count)
 
     def _one_by_one(self, rows: Tensor, taps: Taps) -> Tensor:
@@ -92,19 +93,20 @@ class Resampler:
 
         def part(group: int) -> Tensor:
             own = [b.slice_axis(x, 1, group * length, (group + 1) * length) for x in (weights, places)]
-            return _product(b, b.unsqueeze(own[0], 1), b.take(rows, own[1], 0))
+            return b.dot_general(b.unsqueeze(own[0], 1), b.take(rows, own[1], 0), ([2], [1]), ([0], [0]))
 
         return b.squeeze(functools.reduce(operator.add, map(part, range(groups))), 1)
 
 
-def _product(b: Builder, matrices: Tensor, runs: Tensor) -> Tensor:
-    return b.dot_general(matrices, runs, ([2], [1]), ([0], [0]))
+def _product(b: Builder, runs: Tensor, matrices: Tensor) -> Tensor:
+    """The image comes first, since XNNPACK repacks the second operand at each call."""
+    return b.dot_general(runs, matrices, ([1], [2]), ([0], [0]))
 
 
-def _rounded_product(b: Builder, matrices: Tensor, runs: Tensor) -> Tensor:
+def _rounded_product(b: Builder, runs: Tensor, matrices: Tensor) -> Tensor:
     """Round to bytes as fixed point does. That has more bits than a float, so it is summed in two parts."""
     coarse = b.elementwise("round_nearest_even", matrices * _COARSE) / _COARSE
-    most = _product(b, coarse, runs) + 0.5
+    most = _product(b, runs, coarse) + 0.5
     whole = b.elementwise("floor", most)
-    carry = b.elementwise("floor", most - whole + _product(b, matrices - coarse, runs))
+    carry = b.elementwise("floor", most - whole + _product(b, runs, matrices - coarse))
     return b.clamp(whole + carry, 0, 255)

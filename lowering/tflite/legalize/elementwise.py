@@ -10,7 +10,7 @@ from lowering.ir import BOOL, FLOAT32, INT32, INT64, Builder, Op, Tensor, Unsupp
 from lowering.tflite.ir import division
 from lowering.tflite.ir.emitter import broadcast_shape
 from lowering.tflite.ir.graph import Value
-from lowering.tflite.ir.grids import UINT8, Grid
+from lowering.tflite.ir.grids import PLAIN_BYTES, UINT8
 from lowering.tflite.legalize import views
 from lowering.tflite.legalize.legalizer import WIDEN, Legalizer, expands, handles
 from lowering.tflite.legalize.quantization import dequantized
@@ -213,7 +213,7 @@ def select(c: Legalizer, op: Op, where: View, x: View, y: View) -> View:
 def bytes_as_floats(c: Legalizer, x: Value) -> Value:
     """XNNPACK casts no integers, so a camera's bytes are dequantised with a scale of 1."""
     is_image = x.rank > 2 and c.e.profile.has_integer_kernels
-    return (is_image and dequantized(c, x, Grid(UINT8, 1.0, 0))) or c.e.cast(x, FLOAT32)
+    return (is_image and dequantized(c, x, PLAIN_BYTES)) or c.e.cast(x, FLOAT32)
 
 
 @handles("convert")
