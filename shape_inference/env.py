@@ -204,7 +204,11 @@ class SizeEnv:
     def _quotient(self, a: Size, b: Size) -> Size:
         quotient = SYMBOLIC[FloorDiv](a, b)
         low, high = interval(quotient, self._ranges)
-        return low if low == high else quotient
+        if low == high:
+            return low
+        # A side that is scaled by a ratio of itself, as in `round(384 / h * h)`, has one value.
+        usual = None if isinstance(b, int) else self.example(quotient)
+        return usual if usual is not None and self.proves(eq(quotient, usual)) else quotient
 
     def describe(self, size: Size) -> str:
         """For messages: `2*height with 1 <= height <= 320`."""

@@ -7,7 +7,7 @@ import torch
 
 from lowering.ir import Builder, Tensor, Unsupported
 from lowering.ir.size_policy import ExamplePolicy, SizePolicy
-from shape_inference import Condition, SizeEnv
+from shape_inference import Condition, Size, SizeEnv
 
 
 class Context(Builder):
@@ -42,6 +42,10 @@ class Context(Builder):
     def holds_here(self, condition: Condition) -> bool:
         """Whether `condition` is proved for the sizes that get this far, past the model's own tests."""
         return self.sizes.proves(condition)
+
+    def settled(self, size: Size) -> Size:
+        """Return `size` as a number, if the model's own tests have left it only one value."""
+        return size
 
     def branch(self, test: Condition | Tensor) -> bool:
         """The side that PyTorch's own code takes at a test on sizes, or on a bool scalar."""

@@ -13,7 +13,7 @@ from lowering.ir.comparisons import COMPARE_NUMBERS
 from lowering.ir.dtypes import BOOL, INT32, INT64
 from lowering.ir.graph import Op, Tensor
 from lowering.ir.ops import Trait
-from shape_inference import Shape
+from shape_inference import Shape, is_static
 
 if TYPE_CHECKING:
     from lowering.ir.builder import Builder
@@ -73,9 +73,24 @@ def simplified(b: Builder, op: Op, dtype: np.dtype, shape: Shape) -> Tensor | No
             return b.transpose(inner, [before["permutation"][axis] for axis in attributes["permutation"]])
         if op.name == "broadcast_in_dim":
             return b.broadcast(inner, shape, [attributes["dims"][axis] for axis in before["dims"]])
+        if op.name == "slice" and is_static(*shape) and (both := _as_one_crop(b, x.op, op)) is not None:
+            return both
     if op.name in ("real", "imag") and (parts := x.made_by("complex")):
         return parts.operands[op.name == "imag"]
     return None
+
+
+def _as_one_crop(b: Builder, first: Op, second: Op) -> Tensor | None:
+    """Join the slices of a window that moves, so that paths which cut different axes have the same op."""
+    corners = first.attributes["start"], second.attributes["start"]
+    if is_static(*corners[0], *corners[1]) or {*first.attributes["stride"], *second.attributes["stride"]} != {
+        1
+    }:
+        return None
+    starts, limits = (
+        list(map(operator.add, corners[0], second.attributes[key])) for key in ("start", "limit")
+    )
+    return b.slice(first.operands[0], starts, limits)
 
 
 def _folded(op: Op) -> int | None:

@@ -18,18 +18,21 @@ def resize_axis(
     mode: str,
     align_corners: bool = False,
     step: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> Tensor:
-    """One axis of `resize`. A `step` (old / new) overrides the ratio of the sizes."""
+    """One axis of `resize`, or the `chosen` elements of it. A `step` overrides the ratio old / new."""
     old = x.shape[axis]
     if step is None and b.sizes.equal(old, new):
-        return x
+        return x if chosen is None else b.take(x, chosen, axis)
     dtype = x.element if mode == "linear" else FLOAT32
     position = b.maximum(source_positions(b, old, new, mode, align_corners, step, dtype), 0)
+    if chosen is not None:
+        position = b.take(position, chosen, 0)
     left = b.minimum(b.convert(position, INT32), old - 1)
     if mode != "linear":
         return b.take(x, left, axis)
     weight = b.minimum(position - b.convert(left, dtype), 1)
-    shape = (*x.shape[:axis], new, *x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], *position.shape, *x.shape[axis + 1 :])
     near, far = (b.broadcast(share, shape, [axis]) for share in (1 - weight, weight))
     return b.take(x, left, axis) * near + b.take(x, b.minimum(left + 1, old - 1), axis) * far
 

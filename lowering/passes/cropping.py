@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from lowering.ir import Builder, Module, Op, Tensor, Trait, splat_value
-from lowering.library.resampling import RESAMPLE, filter_of, is_resize, resample_window
+from lowering.library.resampling import RESAMPLE, filter_of, is_resize, resample_window, resize_axis
 from lowering.passes.rewriter import Patterns, Rewriter
-from shape_inference import Shape, Size, canonical
+from shape_inference import Shape, Size, canonical, is_static
 
 _PATTERNS = Patterns()
 
@@ -60,12 +60,19 @@ def _long_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
 
 
+def _is_worth_narrowing(op: Op) -> bool:
+    """A plain resize to a fixed size is one fast kernel, and bounded."""
+    if not is_resize(op) or op.results[0].rank != 4:
+        return False
+    return op.kind == RESAMPLE or not is_static(*op.results[0].shape[2:])
+
+
 def _crop_ending_at(last: Op, is_private: Mapping[Tensor, bool]) -> _Crop | None:
     """Follow a slice up to a resize, through ops whose results nothing else reads."""
     op = last
     steps: list[Op] = []
     window: _Window = {}
-    while not (op.kind == RESAMPLE and is_resize(op)):
+    while not _is_worth_narrowing(op):
         before = _window_before(op, window)
         if before is None or not is_private.get(op.operands[0]) or op.operands[0].op is None:
             return None
@@ -89,7 +96,13 @@ def _resized_window(r: _Cropper, op: Op, x: Tensor) -> Tensor | None:
     sizes = resize.results[0].shape[2:]
     corner, lengths = zip(*(window.get(axis, (0, size)) for axis, size in enumerate(sizes, 2)), strict=True)
     b.location = resize.location
-    x = resample_window(b, r.values[resize.operands[0]], sizes, filter_of(resize), corner, lengths)
+    x = r.values[resize.operands[0]]
+    if resize.kind == RESAMPLE:
+        x = resample_window(b, x, sizes, filter_of(resize), corner, lengths)
+    else:
+        mode, align_corners = resize.attributes["mode"], resize.attributes["align_corners"]
+        for axis, size, start, length in zip((2, 3), sizes, corner, lengths, strict=True):
+            x = resize_axis(b, x, axis, size, mode, align_corners, chosen=b.iota([length]) + start)
     for step in steps:
         b.location = step.location
         if step.name == "reshape":
@@ -104,7 +117,7 @@ def _resized_window(r: _Cropper, op: Op, x: Tensor) -> Tensor | None:
 def resize_only_crops(module: Module) -> Module:
     """Return `module` with each resize that is then cropped to a fixed size narrowed to that crop."""
     main = module.main
-    if not any(op.kind == RESAMPLE for op in main.ops):
+    if not any(map(_is_worth_narrowing, main.ops)):
         return module
     main = dataclasses.replace(main)
     main.prune()

@@ -51,6 +51,8 @@ def _role_of_sizes(op: Op) -> Hashable:
             return tuple(size == 1 and attributes["shape"][axis] != 1 for size, axis in pairs)
         case "pad":
             return tuple(edges != (0, 0) for edges in zip(attributes["low"], attributes["high"], strict=True))
+        case "slice" if is_static(*op.results[0].shape) and not is_static(*attributes["start"]):
+            return "window", op.results[0].shape  # a crop, whichever axis is the longer
         case "slice":
             return tuple(old != new for old, new in zip(shapes[0], op.results[0].shape, strict=True))
         case "gather_nd" | "scatter":

@@ -52,18 +52,23 @@ def _clamped(b: Builder, position: Any, size: Size, default: Size) -> Size:
     return b.sizes.simplify(minimum(maximum(_from_start(b, position, size), 0), size))
 
 
-def _is_whole_window(b: Builder, start: Any, end: Any, size: Size) -> bool:
-    """Whether a slice has a fixed length and a start that moves, and lies within the axis, as a crop does."""
+def _whole_window(b: Builder, start: Any, end: Any, size: Size) -> tuple[Size, Size] | None:
+    """The ends of a crop: a slice of fixed length whose start moves, and which is sure to lie in the axis."""
     if not all(isinstance(x, sympy.Expr) for x in (start, end)) or b.in_region or not isinstance(b, Context):
-        return False
+        return None
     length = canonical(end - start)
-    return isinstance(length, int) and length > 1 and b.holds_here(all_of(le(0, start), le(end, size)))
+    if not isinstance(length, int) or length < 2 or not b.holds_here(all_of(le(0, start), le(end, size))):
+        return None
+    start = b.settled(start)
+    return start, start + length
 
 
 @rule(aten.slice.Tensor, aten.slice_copy.Tensor)
 def slice_(b: Builder, x: Tensor, dim: int, start: Any, end: Any, step: Size) -> Tensor:
     axis = dim % x.rank
-    if not _is_whole_window(b, start, end, x.shape[axis]):
+    if window := _whole_window(b, start, end, x.shape[axis]):
+        start, end = window
+    else:
         start = _clamped(b, start, x.shape[axis], 0)
         end = b.sizes.simplify(maximum(_clamped(b, end, x.shape[axis], x.shape[axis]), start))
     if isinstance(step, int):
