@@ -21,7 +21,7 @@ class _Suppression(torch.nn.Module):
         return torchvision.ops.nms(boxes, scores, 0.5)
 
 
-def _seconds(run: Callable[..., Any], inputs: Any) -> float:
+def seconds(run: Callable[..., Any], inputs: Any) -> float:
     start = time.perf_counter()
     run(*inputs)
     return time.perf_counter() - start
@@ -42,8 +42,7 @@ def main() -> None:
         kept = model(*inputs)
         assert all(torch.equal(file(*inputs), kept) for file in files)
         rounds = [
-            {run: _seconds(run, inputs) for run in (model, *files)[:: (-1) ** turn]}
-            for turn in range(_ROUNDS)
+            {run: seconds(run, inputs) for run in (model, *files)[:: (-1) ** turn]} for turn in range(_ROUNDS)
         ]
         ratios = [statistics.median(times[file] / times[model] for times in rounds) for file in files]
         theirs = statistics.median(times[model] for times in rounds)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from tests.harness import Case, check, f32
+from tests.harness import Case, check, f32, u8
 from tests.harness.tables import COLUMNS, HEIGHT, ROWS, WIDTH, table
 
 IMAGE = f32(2, 2, HEIGHT, WIDTH)
@@ -77,3 +77,40 @@ def test_a_grid_far_outside_or_not_finite(mode):
     case = Case(lambda x, grid: F.grid_sample(x, grid, mode, align_corners=True), x, grid)
     for target in ("polymorphic", "tflite"):
         check(case, target)
+
+
+# Bytes, which PyTorch blends in fixed point
+
+FRAME = u8(1, 3, Dim("h", min=1, max=600), Dim("w", min=1, max=600), high=256)
+SIDES = [{"h": h, "w": w} for h, w in ((1, 1), (12, 17), (5, 600), (33, 34), (577, 129))]
+
+
+@pytest.mark.parametrize("target", ["tflite", pytest.param("polymorphic", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_bytes_are_resized_to_the_last_bit(mode, antialias, align_corners, target):
+    options = {"mode": mode, "antialias": antialias, "align_corners": align_corners}
+    check(Case(lambda x: F.interpolate(x, (12, 21), **options), FRAME), target, SIDES)
+
+
+def test_bytes_are_resized_by_a_scale_factor():
+    def shrink(x):
+        return F.interpolate(x, scale_factor=(0.375, 1.25), mode="bicubic", antialias=True)
+
+    check(Case(shrink, u8(1, 3, Dim("h", min=3, max=50), Dim("w", min=3, max=50), high=256)), "tflite")
+
+
+def test_bytes_are_resized_among_padding():
+    frame = u8(1, 3, Dim("h", min=2, max=30), Dim("w", min=2, max=30), high=256)
+    check(Case(lambda x: F.interpolate(x, (5, 4), mode="bicubic", antialias=True), frame), "padded")
+
+
+def test_nan_reaches_only_the_pixels_that_blend_it():
+    def with_nan(shape):
+        x = torch.rand(shape)
+        x[..., shape[2] // 2, shape[3] // 3] = torch.nan
+        return x
+
+    image = f32(1, 2, Dim("h", min=20, max=91), Dim("w", min=20, max=91), make=with_nan)
+    check(Case(lambda x: F.interpolate(x, (17, 23), mode="bilinear", antialias=True), image), "tflite")
