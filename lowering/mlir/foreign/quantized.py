@@ -29,7 +29,7 @@ class Grid:
             return None
         if not (found := _UNIFORM.fullmatch(kind.element)):
             raise Unsupported(
-                f"the quantised type {kind.text} is not supported", "store float32 in 8 or 16 bits"
+                f"the quantised type {kind.text} is not supported", "store float32 in 8, 16 or 32 bits"
             )
         sign, bits, low, high, axis, listed = found.groups()
         limits = np.iinfo(storage := np.dtype(f"{sign}{int(bits) // 8}"))
@@ -52,7 +52,12 @@ class Grid:
         return dequantize(b, levels, *self._parameters(b, levels))
 
     def levels(self, b: Builder, x: Tensor) -> Tensor:
-        if self.storage.itemsize > 2:
-            raise Unsupported("float32 cannot compute levels of 32 bits", "dequantise before this op")
         scale, zero = self._parameters(b, x)
-        return quantize(b, x, scale, zero, self.low, self.high, self.storage)
+        if self.storage.itemsize <= 2:
+            return quantize(b, x, scale, zero, self.low, self.high, self.storage)
+        # float32 may round an end of these levels outwards, and converting that number would overflow.
+        level = b.elementwise("round_nearest_even", b.convert(x, FLOAT32) / scale) + zero
+        is_low = b.compare("LE", level, float(self.low))
+        is_high = b.compare("GE", level, float(self.high))
+        inside = b.convert(b.select(is_high, 0.0, b.select(is_low, 0.0, level)), self.storage)
+        return b.select(is_high, self.high, b.select(is_low, self.low, inside))

@@ -26,6 +26,16 @@ def _constant(array: np.ndarray, grid: Scales | None = None) -> Value:
     return Value(array.dtype, array.shape, data=array, constant=True, known_at_allocation=True, grid=grid)
 
 
+def _for_kernels(weight: Value, stored: Value) -> Value:
+    """Return the stored `weight` without the level -128, which a model's own integers may have.
+
+    LiteRT's spec forbids it, since its kernels add two products in 16 bits.
+    """
+    if not weight.is_prequantized or stored.dtype != INT8:
+        return stored
+    return weights.computed(stored, INT8, lambda levels: np.maximum(levels, -127), stored.grid)
+
+
 class Realizer:
     """Rebuilds a float subgraph by a plan, and converts between floats and integers where they meet."""
 
@@ -131,7 +141,7 @@ class Realizer:
         _, weight, *bias = node.inputs
         key = (weight, weights.channel_axis(node), "integer")
         if key not in self._weights:
-            self._weights[key] = weights.stored(weight, weights.symmetric(node), INT8)
+            self._weights[key] = _for_kernels(weight, weights.stored(weight, weights.symmetric(node), INT8))
         stored = self._weights[key]
         assert isinstance(stored.grid, Scales)
         scales = stored.grid.scales
@@ -144,7 +154,8 @@ class Realizer:
         least = np.maximum(np.abs(numbers) / largest_bias, result.scale * _LEAST_GAIN)
         scales = np.maximum(scales, least / given.scale).astype(FLOAT32)
         if not np.array_equal(scales, stored.grid.scales):
-            stored = weights.stored(weight, dataclasses.replace(stored.grid, scales=scales), INT8)
+            coarser = dataclasses.replace(stored.grid, scales=scales)
+            stored = _for_kernels(weight, weights.stored(weight, coarser, INT8))
         bias_grid = Scales((scales * np.float64(given.scale)).astype(FLOAT32), np.zeros(len(scales), int))
         return [stored, _constant(np.rint(numbers / bias_grid.scales).astype(dtype), bias_grid)]
 
@@ -184,7 +195,9 @@ class Realizer:
             return weights.stored(weight, weights.in_blocks(weight), INT4)
         dtype = INT4 if mode == "weight_only_int4" else INT8
         quantized = weights.stored(weight, weights.symmetric(node, dtype), dtype)
-        if mode.startswith("dynamic") or node.code == "EMBEDDING_LOOKUP":
+        if mode.startswith("dynamic"):
+            return _for_kernels(weight, quantized)
+        if node.code == "EMBEDDING_LOOKUP":
             return quantized
         return self.emit("DEQUANTIZE", [quantized], weight)
 

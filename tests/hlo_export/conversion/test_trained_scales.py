@@ -10,7 +10,7 @@ from torch import nn
 
 import hlo_export
 from hlo_export import ExportError, LoweringError, edge, to_tflite
-from tests.harness import BATCH, SEQ, TARGETS, Case, check, f32, i8
+from tests.harness import BATCH, SEQ, TARGETS, Case, bare_litert, check, f32, i8
 from tests.harness.gpu import needs_gpu, on_gpu
 from tests.harness.integer_cases import INT8, ops, relative_error, rounded
 
@@ -138,6 +138,19 @@ def test_weights_from_stored_integers_stay_small_and_exact(spelling, bits):
         Case(lambda x: F.linear(x, spelling(levels, scales)), f32(SEQ, 128), rtol=1e-4, atol=0.1), "tflite"
     )
     assert (model.file.size < 128 * 128 * 2) == (bits == 8)
+
+
+@pytest.mark.parametrize("mode", ["dynamic_int8", "int8"])
+def test_weights_at_the_lowest_level_are_right_on_every_kernel(mode, tmp_path):
+    weight, x = Weight(32, 64), torch.randn(4, 64)
+    weight.levels[:, ::2] = -128
+    program = Case(lambda x: F.linear(x, weight()), f32(4, 64)).export()
+    to_tflite(program, quantize=mode, samples=[x]).save(path := tmp_path / "model.tflite")
+    interpreter = bare_litert.without_xnnpack(path)
+    (stored,) = (each for each in interpreter.get_tensor_details() if each["shape"].tolist() == [32, 64])
+    assert interpreter.get_tensor(stored["index"]).min() == -127
+    for runtime in bare_litert.RUNTIMES.values():
+        assert relative_error(*runtime(path)([x.numpy()]), F.linear(x, weight())) < 0.02
 
 
 def test_a_product_of_int8_matrices_is_exact_past_the_precision_of_floats():

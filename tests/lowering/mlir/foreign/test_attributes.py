@@ -236,6 +236,30 @@ def test_quantised_ops_compute_in_floats():
     assert _run_both(text, np.array([3.4, 99], "f")) == [[3.5, 31.75], [6, 12]]
 
 
+def test_quantised_products_have_results_of_32_bits():
+    image, kernel = "tensor<1x1x3x!quant.uniform<i8:f32, 0.5:3>>", "tensor<1x1x2x!quant.uniform<i8:f32, 0.25>>"
+    total, product = (f"tensor<{shape}x!quant.uniform<i32:f32, 0.125>>" for shape in ("1x1x2", "1x3x2"))
+    body = f"""%q = stablehlo.uniform_quantize %x : (tensor<1x1x3xf32>) -> {image}
+        %w = stablehlo.constant() {{value = dense<[[[127, -2]]]> : tensor<1x1x2xi8>}} : () -> {kernel}
+        %c = stablehlo.convolution(%q, %w) dim_numbers = [b, f, 0]x[o, i, 0]->[b, f, 0], window = {{}}
+            {{batch_group_count = 1 : i64, feature_group_count = 1 : i64}} : ({image}, {kernel}) -> {total}
+        %d = stablehlo.dot_general %q, %w, batching_dims = [0] x [0], contracting_dims = [1] x [1]
+            : ({image}, {kernel}) -> {product}
+        %y = stablehlo.uniform_dequantize %c : ({total}) -> tensor<1x1x2xf32>
+        %z = stablehlo.uniform_dequantize %d : ({product}) -> tensor<1x3x2xf32>
+        return %y, %z"""
+    text = module("%x: tensor<1x1x3xf32>", "tensor<1x1x2xf32>, tensor<1x3x2xf32>", body)
+    x, w = np.array([60, -1.5, 2], "f"), np.array([31.75, -0.5])
+    assert _run_both(text, x[None, None]) == [[[np.correlate(x, w).tolist()]], [np.outer(x, w).tolist()]]
+
+
+def test_levels_of_32_bits_saturate():
+    wide = "tensor<4x!quant.uniform<i32:f32, 0.5:-1>>"
+    body = f"%q = stablehlo.uniform_quantize %x : (tensor<4xf32>) -> {wide}\nreturn %q"
+    got = _run_both(module("%x: tensor<4xf32>", wide, body), np.array([1e20, -1e20, 1e6, 1.25], "f"))
+    assert got == [[2**31 - 1, -(2**31), 1_999_999, 1]]
+
+
 @pytest.mark.parametrize("count", [3, 200])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.complex64, np.float16, np.bool_, np.uint8])
 def test_constants_of_every_spelling(dtype, count):
