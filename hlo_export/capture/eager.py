@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from hlo_export.capture import backward, trees
-from hlo_export.capture.internals import set_version, version_of, without_torch_function
+from hlo_export.capture.internals import inner_tensors, set_version, version_of, without_torch_function
 from hlo_export.capture.snapshot import Snapshot
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.watcher import Watcher
@@ -76,7 +76,8 @@ class _Undo(TorchDispatchMode):
             with torch.inference_mode(data.is_inference()):
                 data.copy_(values)
         for x, data, version in self._memory:
-            if not x.is_meta and not x.is_set_to(data):
+            # A subclass that wraps other tensors, as torchao's weights do, has no memory of its own.
+            if not x.is_meta and not inner_tensors(x) and not x.is_set_to(data):
                 x.data = data
             set_version(x, version)
 

@@ -237,7 +237,10 @@ def test_quantised_ops_compute_in_floats():
 
 
 def test_quantised_products_have_results_of_32_bits():
-    image, kernel = "tensor<1x1x3x!quant.uniform<i8:f32, 0.5:3>>", "tensor<1x1x2x!quant.uniform<i8:f32, 0.25>>"
+    image, kernel = (
+        "tensor<1x1x3x!quant.uniform<i8:f32, 0.5:3>>",
+        "tensor<1x1x2x!quant.uniform<i8:f32, 0.25>>",
+    )
     total, product = (f"tensor<{shape}x!quant.uniform<i32:f32, 0.125>>" for shape in ("1x1x2", "1x3x2"))
     body = f"""%q = stablehlo.uniform_quantize %x : (tensor<1x1x3xf32>) -> {image}
         %w = stablehlo.constant() {{value = dense<[[[127, -2]]]> : tensor<1x1x2xi8>}} : () -> {kernel}
