@@ -1,16 +1,19 @@
 """What the programs for generation take and return. The names are those that LiteRT-LM looks for."""
 
+import base64
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hlo_export.errors import ExportError, FormatError
+from hlo_export.generation.settings import obeyed
 from hlo_export.interface.signature import GENERATION, Signature
 from lowering.ir import Module
 
 ENCODE, PREFILL, DECODE = "encode", "prefill", "decode"
 TOKENS, POSITIONS, MASK, LOGITS, SOURCE = "tokens", "input_pos", "mask", "logits", "source"
+TEXT_LENGTH = "text_length"  # an input only where the rotary factors depend on it
 NEW, CAPACITY, SOURCE_LENGTH = "new", "capacity", "source_length"  # the Dims
 
 
@@ -22,6 +25,9 @@ class Notes:
     stop: Sequence[int]
     start: Sequence[int]  # the prompt of an encoder-decoder that is given none
     files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the tokenizer's, by name
+    binary_files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the same, in base64
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # from its generation_config
+    restart: int | None = None  # once a text is longer, its cache is computed anew
 
     @classmethod
     def of(cls, signature: Signature) -> "Notes":
@@ -30,9 +36,26 @@ class Notes:
         try:
             data: Any = json.loads(signature.generation)
             stop, start = (list(map(int, data[key])) for key in ("stop", "start"))
-            return cls(int(data["max_length"]), stop, start, dict(data["files"]))
-        except (ValueError, KeyError, TypeError) as error:
+            files, binary_files = dict(data["files"]), dict(data.get("binary_files", {}))
+            settings = data.get("settings", json.loads(files.get("generation_config.json", "{}")))
+            restart = int(data["restart"]) if data.get("restart") else None
+            return cls(int(data["max_length"]), stop, start, files, binary_files, obeyed(settings), restart)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise FormatError(f"the notes for generation are malformed: {error!r}") from error
+
+    def contents(self) -> dict[str, bytes]:
+        """Those of all its files, by name."""
+        texts = {name: text.encode() for name, text in self.files.items()}
+        return texts | {name: base64.b64decode(text) for name, text in self.binary_files.items()}
+
+    def with_files(self, contents: Mapping[str, bytes]) -> "Notes":
+        files, binary_files = {}, {}
+        for name, data in contents.items():
+            if name.endswith((".json", ".jinja", ".txt")):
+                files[name] = data.decode()
+            else:
+                binary_files[name] = base64.b64encode(data).decode()
+        return dataclasses.replace(self, files=files, binary_files=binary_files)
 
     def attached_to(self, module: Module) -> Module:
         text = json.dumps(dataclasses.asdict(self))

@@ -11,7 +11,7 @@ from torch.export import Dim
 from hlo_export.artifacts.program import Program
 from hlo_export.errors import CaptureError, ExportError
 from hlo_export.export import export_to_stablehlo
-from hlo_export.generation import contract
+from hlo_export.generation import contract, settings
 from hlo_export.generation.contract import CAPACITY, LOGITS, NEW, POSITIONS, SOURCE_LENGTH, TOKENS, Notes
 from hlo_export.verification.report import error_of, tolerance_for
 from lowering.library.extras import optional
@@ -83,7 +83,7 @@ def export_for_generation(
         module = dataclasses.replace(coverage, limits=limits).attached_to(program.polymorphic)
         return Program(notes.attached_to(module) if step is decode else module, origin=program.origin)
 
-    notes, new = Notes(max_length, *_special_tokens(model)), Dim(NEW, min=1, max=max_length)
+    notes, new = Notes(max_length, *special_tokens(model), settings=settings.of_model(model)), Dim(NEW, min=1, max=max_length)
     programs = {
         contract.PREFILL: exported(prefill, 2, new) if takes_chunks else exported(prefill, 1, None),
         contract.DECODE: exported(decode, 1, None),
@@ -128,7 +128,7 @@ def _source(model: Any, given: int | None, max_length: int) -> tuple[torch.Tenso
     )
 
 
-def _special_tokens(model: Any) -> tuple[list[int], list[int]]:
+def special_tokens(model: Any) -> tuple[list[int], list[int]]:
     def listed(name: str) -> list[int]:
         ids = getattr(model.generation_config, name, None)
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)

@@ -1,13 +1,15 @@
 """A .litertlm file: the model, its tokenizer and its chat template, for the LiteRT-LM runtime."""
 
+import copy
 import dataclasses
 import hashlib
 import io
 import os
 import re
+import struct
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,8 @@ import sympy
 
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.model import TFLiteModel
-from hlo_export.errors import ExportError
-from hlo_export.generation import contract, templates
+from hlo_export.errors import ExportError, FormatError
+from hlo_export.generation import contract, exporting, rehearsal, settings, templates
 from hlo_export.generation.contract import CAPACITY, MASK, NEW, Notes
 from hlo_export.interface.atomic import atomic_file
 from hlo_export.interface.formats import LITERTLM
@@ -67,28 +69,66 @@ def _with_mask(program: Program) -> Program:
     return Program(dataclasses.replace(module, main=main, inputs=[*module.inputs, MASK], calling=calling))
 
 
-def require_packable(model: Any, tokenizer: Any) -> None:
-    """What can be told before the export."""
+def checked_template(model: Any, tokenizer: Any) -> str:
+    """Return the chat template to pack. Raises all the errors that can be told before the export."""
     if model.config.is_encoder_decoder:
         raise ExportError(f"LiteRT-LM runs no encoder-decoder\n{_AS_TFLITE}")
     optional("litert_lm_builder", "generation")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ExportError(f"{type(tokenizer).__name__} has no tokenizer.json, which LiteRT-LM needs")
-    templates.for_runtime(tokenizer)
+    stop = _stop_tokens(exporting.special_tokens(model)[0], tokenizer)
+    template = templates.for_runtime(tokenizer, stop)
+    if tokenizer.chat_template and rehearsal.is_possible():
+        with tempfile.TemporaryDirectory() as temporary:
+            file = Path(temporary) / "stand-in.litertlm"
+            _pack(rehearsal.stand_in(), tokenizer, _metadata(Notes(8, stop, ()), tokenizer, "", 1), file)
+            rehearsal.require_same_prompts(template, file)
+    return template.text
 
 
-def save(model: TFLiteModel, tokenizer: Any, path: str | os.PathLike[str]) -> None:
+def save(model: TFLiteModel, tokenizer: Any, template: str, path: str | os.PathLike[str]) -> None:
+    decode = model[contract.DECODE].signature
+    notes = Notes.of(decode)
+    dropped = settings.in_effect(notes.settings, settings.SCORING)
+    dropped.pop("suppress_tokens", None)
+    if notes.settings.get("do_sample"):
+        dropped |= settings.in_effect(notes.settings, settings.MORE_SAMPLING)
+    settings.warn_of(dropped, "a .litertlm file has no place for")
+    _pack(model, tokenizer, _metadata(notes, tokenizer, template, int(decode.outputs[-1].shape[-1])), path)
+
+
+def tflite_in(path: Path) -> bytes:
+    """Return the model that a .litertlm file holds."""
+    schema = optional("litert_lm_builder.litertlm_header_schema_py_generated", "generation")
+    peeking = optional("litert_lm_builder.litertlm_peek", "generation")
+    try:
+        sections = peeking.read_litertlm_header(str(path), io.StringIO()).SectionMetadata()
+        for section in map(sections.Objects, range(sections.ObjectsLength())):
+            if section.DataType() == schema.AnySectionDataType.TFLiteModel:
+                with path.open("rb") as file:
+                    file.seek(section.BeginOffset())
+                    return file.read(section.EndOffset() - section.BeginOffset())
+    except (OSError, ValueError, IndexError, struct.error) as error:
+        raise FormatError(f"{path} is not a readable .litertlm file: {error}") from error
+    raise FormatError(f"{path} holds no model")
+
+
+def _pack(model: TFLiteModel, tokenizer: Any, notes: bytes, path: str | os.PathLike[str]) -> None:
     packing = optional("litert_lm_builder", "generation")
     builder = packing.LitertLmFileBuilder()
     builder.add_system_metadata(
         packing.Metadata(key="Authors", value="hlo-export", dtype=packing.DType.STRING)
     )
+    # A tokenizer keeps these from its last call. transformers sets them at each, but the runtime obeys them.
+    backend = copy.deepcopy(tokenizer.backend_tokenizer)
+    backend.no_truncation()
+    backend.no_padding()
     with tempfile.TemporaryDirectory() as temporary:
         metadata, words, graph = (
             Path(temporary) / name for name in ("llm.pb", "tokenizer.json", "model.tflite")
         )
-        metadata.write_bytes(_metadata(Notes.of(model[contract.DECODE].signature), tokenizer))
-        words.write_text(tokenizer.backend_tokenizer.to_str(), "utf-8")
+        metadata.write_bytes(notes)
+        words.write_text(backend.to_str(), "utf-8")
         model.save(graph)
         builder.add_llm_metadata(str(metadata))
         builder.add_hf_tokenizer(str(words))
@@ -108,14 +148,22 @@ def _make_reproducible(file: io.BufferedRandom) -> None:
     file.write(_TIME.sub(b"1970-01-01T00:00:00.000000", header))
 
 
-def _metadata(notes: Notes, tokenizer: Any) -> bytes:
+def _stop_tokens(own: Sequence[int], tokenizer: Any) -> list[int]:
+    return [token for token in dict.fromkeys([*own, tokenizer.eos_token_id]) if token is not None]
+
+
+def _metadata(notes: Notes, tokenizer: Any, template: str, vocabulary: int) -> bytes:
     protocol = optional("litert_lm_builder.runtime.proto.llm_metadata_pb2", "generation")
-    metadata = protocol.LlmMetadata(max_num_tokens=notes.max_length)
-    metadata.jinja_prompt_template = templates.for_runtime(tokenizer)
+    metadata = protocol.LlmMetadata(max_num_tokens=notes.max_length, jinja_prompt_template=template)
     metadata.llm_model_type.generic_model.SetInParent()
-    for token in dict.fromkeys([*notes.stop, tokenizer.eos_token_id]):
-        if token is not None:
-            metadata.stop_tokens.add().token_ids.ids.append(token)
+    for token in _stop_tokens(notes.stop, tokenizer):
+        metadata.stop_tokens.add().token_ids.ids.append(token)
+    if suppressed := notes.settings.get("suppress_tokens"):
+        metadata.suppress_tokens.ids.extend(token for token in suppressed if token < vocabulary)
+    sampler, chosen = metadata.sampler_params, notes.settings if notes.settings.get("do_sample") else {"top_k": 1}
+    sampler.type = sampler.TOP_P  # it applies all three numbers
+    sampler.k = min(chosen.get("top_k", settings.USUAL_TOP_K) or vocabulary, vocabulary)
+    sampler.p, sampler.temperature = chosen.get("top_p", 1.0), chosen.get("temperature", 1.0)
     if not tokenizer.chat_template and tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]:
         metadata.start_token.token_ids.ids.append(tokenizer.bos_token_id)  # a template writes its own
     return metadata.SerializeToString()
