@@ -1,11 +1,13 @@
 """Loading a model of transformers', and refusing one that is not what its checkpoint was made for."""
 
+import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
+from hlo_export.checkpoints import adapters
 from hlo_export.checkpoints.checkpoint import Checkpoint, seeded, some
 from hlo_export.errors import ExportError
 
@@ -26,23 +28,37 @@ def load(name: str, model_class: str | None = None, default_class: str | None = 
         ) from None
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 56):  # it would not take `dtype`
         raise ExportError(f"transformers is {transformers.__version__}: pip install 'transformers>=4.56'")
+    if adapters.is_adapter(name):
+        return adapters.load(name, model_class, functools.partial(_load, default_class))
+    return _load(default_class, name, model_class, {})
+
+
+def _load(
+    default_class: str | None, name: str, model_class: str | None, changes: Mapping[str, Any]
+) -> Checkpoint:
+    """`changes` to the config may give the head another size, and then it counts as untrained."""
+    import transformers
+
     if model_class and not hasattr(transformers, model_class):
         raise ExportError(f"transformers has no class {model_class}")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config.update(changes)
         wanted = model_class or (config.architectures or [default_class or "AutoModel"])[0]
         own: Any = getattr(transformers, wanted, None)
         loader = own if hasattr(own, "from_pretrained") else transformers.AutoModel
+        changed = {"config": config, "ignore_mismatched_sizes": True} if changes else {}
         with seeded():
             model, report = loader.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **changed
             )
     except (OSError, ValueError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise ExportError(f"cannot load {name} as a Hugging Face model id or folder: {reason}") from error
     if not model_class:
         _require_its_own_class(config, type(model).__name__, report["unexpected_keys"])
-    return Checkpoint(model.eval(), untrained=set(report["missing_keys"]))
+    resized = [key for key, *_ in report["mismatched_keys"]]
+    return Checkpoint(model.eval(), untrained={*report["missing_keys"], *resized})
 
 
 def _require_its_own_class(config: Any, built: str, surplus: Collection[str]) -> None:

@@ -183,6 +183,8 @@ def _conversion(declaration: Any) -> Any:
     is_flag=True,
     help="For embedding: you apply the checkpoint's default prompt and lower-casing before you tokenise.",
 )
+@click.option("--chat-template", type=_PATH, help="For generation: a Jinja file, in place of the tokenizer's own.")
+@click.option("--text-only", is_flag=True, help="For generation: leave out the parts for pictures and sound.")
 @_model_class
 @_weights
 @_conversion
@@ -351,17 +353,20 @@ def verify() -> None:
 @_command
 @click.argument("artifact", type=_PATH)
 @click.argument("prompt")
-@click.option("--max-new-tokens", type=click.IntRange(0), help="[default: up to 256]")
-@click.option("--temperature", type=float, help="Sample, in place of taking the likeliest token.")
+@click.option("--max-new-tokens", type=click.IntRange(0), help="[default: the checkpoint's, or up to 256]")
+@click.option("--temperature", type=float, help="Sample. At 0, take the likeliest token.")
 @click.option("--top-k", type=int, help="Sample among this many tokens.")
 @click.option("--top-p", type=float, help="Sample among the tokens that make up this probability.")
+@click.option("--repetition-penalty", type=float, help="1 for none.")
 @click.option("--seed", type=click.IntRange(0))
 @click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
-@click.option("--language", metavar="CODE", help="Of the speech, as en.  [default: detected]")
+@click.option("--language", metavar="CODE", help="Of the speech, as en.  [default: the checkpoint's, or detected]")
+@click.option("--task", type=click.Choice(["transcribe", "translate"], case_sensitive=False), help="For speech.")
 def generate() -> None:
     """Answer a prompt, or transcribe a sound file.
 
-    ARTIFACT comes from export --task generation.
+    ARTIFACT comes from export --task generation. The checkpoint's own settings apply, unless an option
+    overrides them.
 
     \b
     Examples:

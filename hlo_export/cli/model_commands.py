@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ from click.core import ParameterSource
 
 import hlo_export
 from hlo_export.artifacts.bundle import BUNDLE
-from hlo_export.artifacts.loading import load_artifact
+from hlo_export.artifacts.loading import load_signatures
 from hlo_export.artifacts.methods import Methods
-from hlo_export.cli import embedding, flags, tasks, text_tasks
+from hlo_export.checkpoints import adapters
+from hlo_export.cli import embedding, flags, tasks, text_commands, text_tasks
 from hlo_export.cli.console import progress
 from hlo_export.cli.file_commands import convert_to_file, converted
 from hlo_export.cli.methods import exported_methods, owner_of
@@ -26,7 +27,7 @@ from hlo_export.conversion import quantization, targets
 from hlo_export.errors import ExportError, VerificationError
 from hlo_export.generation import folders, litertlm
 from hlo_export.interface.atomic import atomic_file
-from hlo_export.interface.formats import BYTECODE, LITERTLM, TEXT, TFLITE, Format
+from hlo_export.interface.formats import BYTECODE, LITERTLM, TEXT, TFLITE, Format, user_path
 from hlo_export.saved_model import SAVED_MODEL
 from hlo_export.tasks import heads
 from lowering.library.extras import optional
@@ -48,6 +49,8 @@ def export(
     task: str | None,
     max_length: int | None,
     prepared_text: bool,
+    chat_template: Path | None,
+    text_only: bool,
     threshold: float | None,
     labels: Path | None,
     **conversion: Any,
@@ -75,6 +78,8 @@ def export(
         raise ExportError(f"{kind.name} holds one program; name a folder, a .tflite file or a SavedModel")
     if prepared_text and task != "embedding":
         raise ExportError("--prepared-text is for --task embedding")
+    if task != "generation" and (flag := flags.first_given({"chat_template": chat_template, "text_only": text_only})):
+        raise ExportError(f"{flag} is for --task generation")
     with progress("Loading the model"):
         loaded = load_source(source, model_class, weights, heads.auto_class(task))
     if not task and may_have_task and (kind is TFLITE or sides):
@@ -84,12 +89,15 @@ def export(
         if flag := flags.first_given({"threshold": threshold is not None, "labels": labels}):
             raise ExportError(f"{flag} is for a --task that has classes")
     loaded.constants = values
-    checkpoint = os.path.expanduser(source if os.path.exists(source) else source.strip())
     if task == "generation":
-        _export_for_generation(checkpoint, loaded, output, kind, max_length, verify, conversion)
+        processor = text_tasks.processor_of(loaded, chat_template)
+        max_length = max_length or text_tasks.usual_length(loaded)
+        _export_for_generation(processor, loaded, output, kind, max_length, text_only, verify, conversion)
         return
     program: Any
     if task == "embedding":
+        checkpoint = os.path.expanduser(source if os.path.exists(source) else source.strip())
+        checkpoint = adapters.home_of(checkpoint, "modules.json")
         if not prepared_text:
             embedding.require_plain_text(checkpoint)
         with progress("Exporting"):
@@ -153,25 +161,25 @@ def _exported(loaded: LoadedModel, inputs: Any, **options: Any) -> Any:
 
 
 def _export_for_generation(
-    checkpoint: str,
+    processor: Any,
     loaded: LoadedModel,
     output: Path,
     kind: Format,
-    max_length: int | None,
+    max_length: int,
+    text_only: bool,
     verify: bool,
     conversion: Any,
 ) -> None:
-    processor = text_tasks.processor_of(checkpoint, loaded)
     if kind is LITERTLM:
-        litertlm.require_packable(loaded.model.model, processor)
+        template = litertlm.checked_template(loaded.model.model, processor, max_length)
     with progress("Exporting"):
-        programs = text_tasks.for_generation(loaded, max_length)
+        programs = text_tasks.for_generation(loaded, max_length, text_only)
     if kind is LITERTLM:
         model = converted(
             litertlm.signatures(programs, conversion["target"] in ("gpu", "web")), verify=verify, **conversion
         )
         with progress("Saving"):
-            litertlm.save(model, processor, output)
+            litertlm.save(model, processor, template, output)
         return
     programs = text_tasks.with_tokenizer(programs, loaded, processor)
     if kind is TFLITE:
@@ -212,16 +220,23 @@ def verify(
     accelerator: str,
     as_json: bool,
 ) -> None:
-    loaded = load_artifact(artifact, accelerator)
-    first = next(iter(loaded.values())) if isinstance(loaded, Methods) else loaded
+    loaded: Any
+    if artifact.suffix.lower() == ".litertlm":
+        loaded = litertlm.model_in(user_path(artifact), accelerator)
+    else:
+        loaded = load_signatures(artifact, accelerator)
+    first = next(iter(loaded.values())) if isinstance(loaded, Mapping) else loaded
     task = first.signature.task
     with progress("Loading the model"):
         found = load_source(source, model_class, weights, heads.auto_class(task.name if task else None))
-    model = tasks.module_of(found, task) if task else found.model
-    model = owner_of(model) if first.signature.method else model
     try:
         with progress("Verifying"):
-            report = hlo_export.verify(loaded, model, tolerance=tolerance)
+            if text_commands.is_for_generation(loaded):
+                report = text_tasks.verified_generation(loaded, found, tolerance)
+            else:
+                model = tasks.module_of(found, task) if task else found.model
+                model = owner_of(model) if first.signature.method else model
+                report = hlo_export.verify(loaded, model, tolerance=tolerance)
     except VerificationError as error:
         if as_json:
             click.echo(json.dumps(error.report.to_json(), indent=2))

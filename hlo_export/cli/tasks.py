@@ -9,6 +9,7 @@ import click
 
 from hlo_export.artifacts.opening import opening_at
 from hlo_export.artifacts.program import Program
+from hlo_export.checkpoints import adapters
 from hlo_export.checkpoints.checkpoint import Checkpoint
 from hlo_export.cli import flags
 from hlo_export.cli.console import progress
@@ -65,7 +66,7 @@ def module_of(loaded: LoadedModel, task: Task) -> Any:
     """Return the model with the processing that an artifact for `task` holds."""
     checkpoint = _checkpoint(loaded)
     if task.name == EMBEDDING and heads.library_of(checkpoint.model) == "transformers":
-        return Embedder(checkpoint.model, checkpoint.model.name_or_path).eval()
+        return Embedder(checkpoint.model, adapters.home_of(checkpoint.model.name_or_path, "modules.json")).eval()
     if heads.task_of(checkpoint.model) == task.name:
         return exporting.module_of(checkpoint, task)
     if loaded.checkpoint:

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +24,13 @@ from lowering.library.extras import optional
 _USUAL_COUNT = 256  # new tokens
 
 
-def generate(
-    artifact: Path, prompt: str, max_new_tokens: int | None, raw: bool, language: str | None, **sampling: Any
-) -> None:
+def generate(artifact: Path, prompt: str, max_new_tokens: int | None, raw: bool, **options: Any) -> None:
     if artifact.suffix.lower() == ".litertlm":
         raise ExportError(f"LiteRT-LM runs such a file: litert-lm run {artifact}")
     with progress("Loading"):
         steps = steps_of(artifact)
-    _generate(steps, prompt, _Printer, max_new_tokens, raw, language, **sampling)
+    given = {name: value for name, value in options.items() if value is not None}
+    _generate(steps, prompt, _Printer, max_new_tokens, raw, **given)
 
 
 def is_for_generation(artifact: Any) -> bool:
@@ -65,8 +64,7 @@ def _generate(
     receiver: "type[_Collector]",
     max_new_tokens: int | None = None,
     raw: bool = False,
-    language: str | None = None,
-    **sampling: Any,
+    **settings: Any,
 ) -> str:
     notes, encode, hears = (
         Notes.of(steps[contract.DECODE].signature),
@@ -76,23 +74,34 @@ def _generate(
     with progress("Loading"):
         processor = _processor(notes, hears)
     tokenizer = processor.tokenizer if hears else processor
+    calls: Iterable[dict[str, Any]]
     if hears:
-        calls = _transcriptions(steps, notes, processor, Path(prompt).expanduser(), language)
+        calls = ({"prompt": None, "source": each} for each in _windows(processor, Path(prompt).expanduser()))
     elif encode:
-        calls = iter([{"prompt": notes.start, "source": tokenizer(prompt).input_ids}])
+        calls = [{"prompt": notes.start, "source": tokenizer(prompt).input_ids}]
     elif raw or not tokenizer.chat_template:
-        calls = iter([{"prompt": tokenizer(prompt).input_ids}])
+        calls = [{"prompt": tokenizer(prompt).input_ids}]
     else:
-        chat = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True
-        )
-        calls = iter([{"prompt": chat["input_ids"]}])
+        calls = [{"prompt": _chat(tokenizer, prompt)}]
     printer, stop = receiver(tokenizer), {*notes.stop, tokenizer.eos_token_id} - {None}
+    has_limit = hears or notes.settings.keys() & {"max_length", "max_new_tokens"}
     for call in calls:
-        room = max(notes.max_length - len(call["prompt"]), 1)
-        count = min(room, _USUAL_COUNT) if max_new_tokens is None else max_new_tokens
-        hlo_export.generate(steps, **call, max_new_tokens=count, stop=stop, stream=printer, **sampling)
+        count = max_new_tokens
+        if count is None and not has_limit:
+            count = min(max(notes.max_length - len(call["prompt"]), 1), _USUAL_COUNT)
+        hlo_export.generate(steps, **call, max_new_tokens=count, stop=stop, stream=printer, **settings)
     return printer.finish()
+
+
+def _chat(tokenizer: Any, question: str) -> list[int]:
+    def rendered(content: Any) -> str:
+        messages = [{"role": "user", "content": content}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+    # The template of a model that also sees may pass over a content that is not in parts.
+    takes_strings = rendered("a") != rendered("b")
+    text = rendered(question if takes_strings else [{"type": "text", "text": question}])
+    return tokenizer(text, add_special_tokens=False).input_ids
 
 
 def _processor(notes: Notes, hears: bool) -> Any:
@@ -102,8 +111,8 @@ def _processor(notes: Notes, hears: bool) -> Any:
         )
     transformers = optional("transformers", "generation")
     with tempfile.TemporaryDirectory() as temporary:
-        for name, text in notes.files.items():
-            (Path(temporary) / Path(name).name).write_text(text, "utf-8")
+        for name, data in notes.contents().items():
+            (Path(temporary) / Path(name).name).write_bytes(data)
         kind = transformers.AutoProcessor if hears else transformers.AutoTokenizer
         return kind.from_pretrained(temporary, trust_remote_code=False, local_files_only=True)
 
@@ -140,28 +149,12 @@ class _Printer(_Collector):
         return self._text()
 
 
-def _transcriptions(
-    steps: Any, notes: Notes, processor: Any, path: Path, language: str | None
-) -> Iterator[dict[str, Any]]:
-    """A call for each of Whisper's windows of 30 s."""
-    settings, features = json.loads(notes.files["generation_config.json"]), processor.feature_extractor
+def _windows(processor: Any, path: Path) -> Iterator[Any]:
+    """The spectrogram of each of Whisper's windows of 30 s."""
+    features = processor.feature_extractor
     if not os.path.isfile(path):
         raise FormatError(f"this model transcribes a sound file, and {path} is none")
     sound, _ = media.sound(path, features.sampling_rate)
-    languages = settings.get("lang_to_id") or {}
-    token = languages.get(f"<|{(language or '').strip().lower()}|>")
-    if language and languages and token is None:
-        raise ExportError(f"--language must be a code such as en or de, but is {language!r}")
     for start in range(0, len(sound), features.n_samples):
         window = sound[start : start + features.n_samples]
-        source = features(window, sampling_rate=features.sampling_rate, return_tensors="np").input_features
-        if languages and token is None:
-            others = set(range(steps[contract.DECODE].signature.outputs[-1].shape[-1])) - {
-                *languages.values()
-            }
-            token = hlo_export.generate(
-                steps, notes.start, source=source, max_new_tokens=1, suppress=others
-            ).item()
-        task = [token, settings["task_to_id"]["transcribe"]] if languages else []
-        prompt = [*notes.start, *task, settings["no_timestamps_token_id"]]
-        yield {"prompt": prompt, "source": source, "suppress": settings.get("suppress_tokens") or ()}
+        yield features(window, sampling_rate=features.sampling_rate, return_tensors="np").input_features

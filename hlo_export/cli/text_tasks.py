@@ -1,7 +1,6 @@
 """`export --task generation` and `--task embedding`."""
 
 import contextlib
-import dataclasses
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,10 +14,11 @@ from hlo_export.artifacts.program import Program
 from hlo_export.cli.embedding import Embedder, longest_text
 from hlo_export.cli.sources import LoadedModel, TensorsOnly
 from hlo_export.errors import ExportError
-from hlo_export.generation import contract, exporting
+from hlo_export.generation import contract, lengths
+from hlo_export.interface.formats import user_path
 from hlo_export.interface.task import EMBEDDING, Task
-from hlo_export.tasks import texts
-from lowering.library.extras import optional
+from hlo_export.tasks import media, texts
+from hlo_export.verification.report import Report
 
 _USUAL_LENGTH = 2048  # tokens
 
@@ -29,25 +29,22 @@ def _stock(loaded: LoadedModel) -> Any:
     return loaded.model.model
 
 
-def processor_of(checkpoint: str, loaded: LoadedModel) -> Any:
+def processor_of(loaded: LoadedModel, chat_template: Path | None = None) -> Any:
     """Its tokenizer, or for speech the processor that holds one."""
-    transformers, takes_text = (
-        optional("transformers", "generation"),
-        _stock(loaded).main_input_name == "input_ids",
-    )
-    try:
-        kind = transformers.AutoTokenizer if takes_text else transformers.AutoProcessor
-        return kind.from_pretrained(checkpoint, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ExportError(f"cannot load the tokenizer of {checkpoint}: {reason}") from error
-
-
-def for_generation(loaded: LoadedModel, max_length: int | None) -> dict[str, Program]:
     model = _stock(loaded)
-    if max_length is None:
-        max_length = min(_USUAL_LENGTH, exporting.longest(model) or _USUAL_LENGTH)
-    programs = hlo_export.export_for_generation(model, max_length=max_length)
+    takes_text = model.main_input_name == "input_ids"
+    processor = texts.own_processor(model, "AutoTokenizer" if takes_text else "AutoProcessor", "tokenizer")
+    if chat_template:
+        processor.chat_template = media.text(user_path(chat_template))
+    return processor
+
+
+def usual_length(loaded: LoadedModel) -> int:
+    return min(_USUAL_LENGTH, lengths.longest(_stock(loaded)) or _USUAL_LENGTH)
+
+
+def for_generation(loaded: LoadedModel, max_length: int, text_only: bool) -> dict[str, Program]:
+    programs = hlo_export.export_for_generation(_stock(loaded), max_length=max_length, text_only=text_only)
     loaded.require_trained({name for program in programs.values() for name in program.polymorphic.weights})
     return programs
 
@@ -56,16 +53,26 @@ def with_tokenizer(
     programs: Mapping[str, Program], loaded: LoadedModel, processor: Any
 ) -> dict[str, Program]:
     """So that `hlo-export generate` needs nothing but the artifact."""
+    backend = getattr(getattr(processor, "tokenizer", processor), "backend_tokenizer", None)
+    if backend:  # an app that reads tokenizer.json would obey what the last call left there
+        backend.no_truncation()
+        backend.no_padding()
     with tempfile.TemporaryDirectory() as temporary:
         processor.save_pretrained(temporary)
         _stock(loaded).generation_config.to_json_file(Path(temporary) / "generation_config.json")
-        texts = (
-            file for file in sorted(Path(temporary).iterdir()) if file.suffix in (".json", ".jinja", ".txt")
-        )
-        files = {file.name: file.read_text("utf-8") for file in texts}
+        files = {file.name: file.read_bytes() for file in sorted(Path(temporary).iterdir()) if file.is_file()}
     decode = programs[contract.DECODE]
-    notes = dataclasses.replace(contract.Notes.of(decode.signature), files=files)
+    notes = contract.Notes.of(decode.signature).with_files(files)
     return {**programs, contract.DECODE: Program(notes.attached_to(decode.polymorphic), origin=decode.origin)}
+
+
+def verified_generation(artifact: Any, loaded: LoadedModel, tolerance: float | None) -> Report:
+    from hlo_export.generation import verifying  # it imports transformers
+
+    model, text = _stock(loaded), []
+    with contextlib.suppress(texts.NoProcessor):
+        text = texts.tokenizer_of(model)(verifying.TEXT * 8).input_ids
+    return verifying.verify_generation(artifact, model, tolerance, text)
 
 
 def for_embedding(checkpoint: str, loaded: LoadedModel, max_length: int | None, dynamism: str) -> Program:

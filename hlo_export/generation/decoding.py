@@ -1,7 +1,7 @@
 """The loop that feeds a prompt and then each new token."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ import numpy as np
 from hlo_export.artifacts.artifact import Artifact
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.errors import ExportError, InputError
-from hlo_export.generation import contract
-from hlo_export.generation.contract import CAPACITY, LOGITS, NEW, POSITIONS, SOURCE_LENGTH, TOKENS, Notes
-from hlo_export.generation.sampling import Sampler
+from hlo_export.generation import contract, whisper
+from hlo_export.generation import settings as known
+from hlo_export.generation.contract import CAPACITY, LOGITS, MASK, NEW, POSITIONS, SOURCE_LENGTH, TEXT_LENGTH, TOKENS, Notes
+from hlo_export.generation.sampling import picker
 from hlo_export.interface.signature import TensorSpec
 from lowering.ir import dtypes
 from shape_inference import evaluate
@@ -26,43 +27,61 @@ def generate(
     prompt: Any,
     *,
     source: Any = None,
-    max_new_tokens: int,
+    max_new_tokens: int | None = None,
     stop: int | Iterable[int] | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
-    suppress: Iterable[int] = (),
+    suppress: Iterable[int] | None = None,
     stream: Callable[[int], Any] | None = None,
+    **settings: Any,
 ) -> Any:
     """The tokens that follow `prompt`, with shape (1, count). They are a tensor if an input is one.
+
+    The checkpoint's own settings for generation apply, and each argument overrides one.
 
     Args:
         artifact: the programs from `export_for_generation`, the `TFLiteModel` made from them, or a path.
         prompt: token ids, of shape (length,) or (1, length). For an encoder-decoder they are the decoder's,
-            and None stands for its start token.
+            and None stands for its start token, with Whisper's language and task.
         source: what the encoder takes: token ids, or Whisper's spectrogram.
+        max_new_tokens: by default the checkpoint's limit, or as many as fit.
         stop: the tokens that end the result, as its last. By default, the model's end tokens.
-        temperature, top_k, top_p, seed: for sampling. Without the first three, decoding is greedy.
+        temperature, top_k, top_p, seed: any of the first three asks for sampling, but a temperature of 0
+            for the likeliest token.
         suppress: tokens that are never picked.
         stream: called with each token as soon as it is picked.
+        settings: others, by transformers' names, such as repetition_penalty or language. None turns one off.
     """
-    steps, pick = steps_of(artifact), Sampler(temperature, top_k, top_p, seed, list(suppress))
+    steps = steps_of(artifact)
     notes = Notes.of(steps[contract.DECODE].signature)
-    ids = _token_ids("prompt", notes.start if prompt is None else prompt)
+    named = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    named["suppress_tokens"] = None if suppress is None else list(map(int, suppress))  # type: ignore[assignment]
+    given = {name: value for name, value in named.items() if value is not None}
+    settings, session = known.overridden(notes.settings, given | settings), Session(steps, source)
+    if prompt is not None:
+        text = _token_ids("prompt", prompt)[0].tolist()
+    elif whisper.is_whisper(settings):
+        text = whisper.prompt_for(settings, notes.start, lambda: session.logits_after(notes.start))
+        session.clear()
+    else:
+        text = _token_ids("prompt", notes.start)[0].tolist()
+    if max_new_tokens is None:
+        max_new_tokens = known.count_for(settings, len(text), max(notes.max_length - len(text), 1))
     if not isinstance(max_new_tokens, int | np.integer) or max_new_tokens < 0:
         raise ExportError(f"max_new_tokens must be a whole number of at least 0, but is {max_new_tokens!r}")
-    if ids.shape[1] + max_new_tokens > notes.max_length:
+    if len(text) + max_new_tokens > notes.max_length:
         raise InputError(
-            f"{ids.shape[1]} tokens and {max_new_tokens} new ones pass the max_length of {notes.max_length}\n"
+            f"{len(text)} tokens and {max_new_tokens} new ones pass the max_length of {notes.max_length}\n"
             "  fix: ask for fewer, or export with a larger max_length"
         )
     stop = notes.stop if stop is None else stop
     ends = set(map(int, stop if isinstance(stop, Iterable) else [stop]))
-    session, new = _Session(steps, source), list[int]()
-    session.prefill(ids[:, :-1])
+    pick, new = picker(settings, text, int(max_new_tokens), ends, session.source_ids, seed), list[int]()
     while len(new) < max_new_tokens and ends.isdisjoint(new[-1:]):
-        new.append(pick(session.decode(new[-1] if new else ids[0, -1])))
+        new.append(pick(session.logits_after(text), text))
+        text.append(new[-1])
         if stream:
             stream(new[-1])
     result = np.array([new], np.int64)
@@ -76,9 +95,11 @@ def steps_of(artifact: Any) -> Mapping[str, Artifact]:
         artifact = load_signatures(artifact)
     if isinstance(artifact, TFLiteModel):
         artifact = {name: artifact[name] for name in artifact.signatures}
-    if not isinstance(artifact, Mapping) or not {contract.PREFILL, contract.DECODE} <= artifact.keys():
+    names = artifact if isinstance(artifact, Mapping) else ()
+    prefills = sorted(name for name in names if name.startswith(contract.PREFILL))  # as prefill_128, if static
+    if not prefills or contract.DECODE not in names:
         raise ExportError(contract.NOT_FOR_GENERATION)
-    return artifact
+    return {**artifact, contract.PREFILL: artifact[prefills[0]]}
 
 
 def _token_ids(name: str, given: Any) -> np.ndarray:
@@ -96,22 +117,30 @@ def _bucket(size: int) -> int:
     return max(_SMALLEST_BUCKET, 1 << (size - 1).bit_length())
 
 
-class _Session:
+class Session:
+    """The cache of one text."""
+
     def __init__(self, steps: Mapping[str, Artifact], source: Any) -> None:
         self._steps, self._length, self._capacity = steps, 0, 0
         signature = steps[contract.DECODE].signature
         self._dims, self._vocabulary = signature.sizes.dims, signature.outputs[-1].shape[-1]
         self._specs = [spec for spec in signature.inputs if spec.name in signature.ports.outputs]
         self._cache = {spec.name: self._zeros(spec) for spec in self._specs}
+        self._restart = Notes.of(signature).restart
         self._buckets: dict[str, int] = {}
+        self.source_ids: np.ndarray | None = None
         if (source is None) == (contract.ENCODE in steps):
             raise InputError(
                 "an encoder-decoder needs source=" if source is None else "the model has no encoder"
             )
         self._crossed = {} if source is None else self._encoded(source)
 
-    def _zeros(self, spec: TensorSpec) -> np.ndarray:
-        return np.zeros([evaluate(size, {CAPACITY: self._capacity}) for size in spec.shape], spec.element)
+    def clear(self) -> None:
+        self._length, self._cache = 0, {spec.name: self._zeros(spec) for spec in self._specs}
+
+    def _zeros(self, spec: TensorSpec, count: int = 0) -> np.ndarray:
+        sizes = {CAPACITY: self._capacity, NEW: count}
+        return np.zeros([evaluate(size, sizes) for size in spec.shape], spec.element)
 
     def _encoded(self, source: Any) -> dict[str, Any]:
         encode = self._steps[contract.ENCODE]
@@ -119,7 +148,7 @@ class _Session:
         if dtypes.is_float(spec.element):
             array = dtypes.to_array(dtypes.to_numpy(source), spec.element)
         else:
-            array = _token_ids("source", source)
+            array = self.source_ids = _token_ids("source", source)
             self._buckets[SOURCE_LENGTH] = _bucket(array.shape[1])
         return encode.run_in_place({spec.name: array}, self._buckets)
 
@@ -133,25 +162,44 @@ class _Session:
             old, self._cache[spec.name] = np.asarray(self._cache[spec.name]), self._zeros(spec)
             self._cache[spec.name][tuple(map(slice, old.shape))] = old
 
-    def _step(self, name: str, tokens: np.ndarray, buckets: Mapping[str, int]) -> dict[str, Any]:
-        count, step = tokens.shape[1], self._steps[name]
-        if tokens.max() >= self._vocabulary:
-            raise InputError(f"the token id {tokens.max()} is beyond the vocabulary of {self._vocabulary}")
+    def _step(
+        self, name: str, tokens: Sequence[int], text_length: int, buckets: Mapping[str, int]
+    ) -> dict[str, Any]:
+        count, step = len(tokens), self._steps[name]
+        if max(tokens) >= self._vocabulary:
+            raise InputError(f"the token id {max(tokens)} is beyond the vocabulary of {self._vocabulary}")
         self._make_room(self._length + count)
         positions = np.arange(self._length, self._length + count, dtype=np.int32)
-        given = {TOKENS: tokens, POSITIONS: positions, **self._cache, **self._crossed}
+        given = {TOKENS: np.array([tokens], np.int32), POSITIONS: positions, **self._cache, **self._crossed}
+        for spec in step.signature.inputs:
+            if spec.name == TEXT_LENGTH:
+                given[TEXT_LENGTH] = np.array([text_length], np.int32)
+            elif spec.name == MASK:  # LiteRT-LM wants one, and no program reads it
+                given[MASK] = self._zeros(spec, count)
         results = step.run_in_place(given, {**self._buckets, **buckets})
         self._cache, self._length = {key: results[key] for key in self._cache}, self._length + count
         return results
 
-    def prefill(self, ids: np.ndarray) -> None:
-        new = self._steps[contract.PREFILL].signature.sizes.dims.get(NEW)
-        chunk = min(_CHUNK, new.max or _CHUNK) if new else 1
-        buckets = {NEW: min(_bucket(ids.shape[1]), chunk)}
-        if not isinstance(self._steps[contract.PREFILL], TFLiteModel):
-            self._make_room(ids.shape[1] + 1)  # so that it compiles for one capacity
-        for start in range(0, ids.shape[1], chunk):
-            self._step(contract.PREFILL, ids[:, start : start + chunk], buckets)
+    def _prefill(self, text: Sequence[int]) -> None:
+        """Adds all but the last token to the cache."""
+        step, end = self._steps[contract.PREFILL], len(text) - 1
+        new = step.signature.sizes.dims.get(NEW)
+        tokens = next(spec for spec in step.signature.inputs if spec.name == TOKENS)
+        chunk = min(_CHUNK, new.max or _CHUNK) if new else int(tokens.shape[1])
+        buckets = {NEW: min(_bucket(end - self._length), chunk)}
+        if not isinstance(step, TFLiteModel):
+            self._make_room(len(text))  # so that it compiles for one capacity
+        while left := end - self._length:
+            if new or left >= chunk:
+                part = text[self._length : self._length + min(chunk, left)]
+                self._step(contract.PREFILL, part, len(text), buckets)
+            else:
+                self._step(contract.DECODE, [text[self._length]], len(text), {})
 
-    def decode(self, token: int) -> np.ndarray:
-        return np.ravel(self._step(contract.DECODE, np.array([[token]], np.int32), {})[LOGITS])
+    def logits_after(self, text: Sequence[int]) -> np.ndarray:
+        """Return those of the next token. `text` continues that of the last call."""
+        if self._restart and 0 < self._length <= self._restart < len(text):
+            self.clear()
+        if self._length < len(text) - 1:
+            self._prefill(text)
+        return np.array(self._step(contract.DECODE, text[-1:], len(text), {})[LOGITS]).ravel()

@@ -1,6 +1,8 @@
 """From a stock `transformers` model to the programs that generate with it."""
 
 import dataclasses
+import inspect
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +11,16 @@ import torch
 from torch.export import Dim
 
 from hlo_export.artifacts.program import Program
+from hlo_export.capture.adapters import merged
 from hlo_export.errors import CaptureError, ExportError
 from hlo_export.export import export_to_stablehlo
-from hlo_export.generation import contract, settings
-from hlo_export.generation.contract import CAPACITY, LOGITS, NEW, POSITIONS, SOURCE_LENGTH, TOKENS, Notes
+from hlo_export.generation import contract, lengths, settings
+from hlo_export.generation.contract import CAPACITY, LOGITS, NEW, POSITIONS, SOURCE_LENGTH, TEXT_LENGTH, TOKENS, Notes
 from hlo_export.verification.report import error_of, tolerance_for
 from lowering.library.extras import optional
 
-_LENGTHS = ("max_target_positions", "max_position_embeddings")
+_MEDIA = re.compile(r"pixel_values|input_(features|values)|audio_|image_|_patches|^images$")
+_CHUNK = 256  # tokens in one call, on the way to a length that is checked
 _USUAL_SOURCE = 512  # tokens, for a model that states no limit
 _TRIED = (3, 1, 4, 1)  # the lengths of the calls that are compared with the model run without a cache
 _MOST_TRIED = 8192  # rows of the cache in those calls
@@ -25,14 +29,15 @@ _BY_HAND = "  fix: export it with export_to_stablehlo, and pass its cache in and
 
 
 def export_for_generation(
-    model: Any, *, max_length: int, max_source_length: int | None = None
+    model: Any, *, max_length: int, max_source_length: int | None = None, text_only: bool = False
 ) -> dict[str, Program]:
     """The programs "prefill", "decode" and, for an encoder-decoder, "encode".
 
     Args:
-        model: a `transformers` model with a language-model head.
+        model: a `transformers` model with a language-model head, or a `PeftModel` of one.
         max_length: the most tokens of a prompt and its continuation together.
         max_source_length: the most tokens that an encoder of text takes. By default, as many as it can.
+        text_only: leave out the parts that read pictures or sound. Otherwise a model with any is refused.
 
     Raises:
         CaptureError: the model's cache is of a kind that is not covered.
@@ -42,6 +47,7 @@ def export_for_generation(
         raise ExportError(f"transformers is {transformers.__version__}: pip install 'transformers>=5.27'")
     from hlo_export.generation import caches, steps
 
+    model = merged(model)
     if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
         raise ExportError(
             f"{type(model).__name__} cannot generate\n  fix: load it with AutoModelForCausalLM or its kin"
@@ -50,31 +56,27 @@ def export_for_generation(
         raise ExportError(
             "the model is in training mode, in which it drops its cache\n  fix: call model.eval()"
         )
-    _require_length("max_length", max_length, longest(model))
-    source, source_dim = _source(model, max_source_length, max_length)
-    room = min(max_length, _MOST_TRIED)
+    _require_length("max_length", max_length, lengths.longest(model))
+    source, source_dim = source_of(model, max_source_length, max_length)
+    if model.main_input_name == "input_ids" and not text_only:
+        _require_text_only(model)
     try:
-        stock = steps.Stock(model, source)
+        stock = steps.Stock(model, source, max_length)
         prefill, decode, encode = steps.Step(stock, False), steps.Step(stock, True), steps.Encode(stock)
-        # Mamba's scan starts from no state whenever it gets several tokens.
-        takes_chunks = _error(stock, decode, _TRIED, room) <= tolerance_for(model.dtype)
-        if not takes_chunks and (error := _error(stock, decode, [1] * sum(_TRIED), room)) > tolerance_for(
-            model.dtype
-        ):
-            raise CaptureError(f"with a cache of fixed capacity, its logits change by {error:.2g}")
+        takes_chunks, restart = _checked(stock, prefill, decode, max_length), stock.restart()
     except (CaptureError, RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
         raise CaptureError(
             f"{type(model).__name__} is not covered for generation: {error}\n{_BY_HAND}"
         ) from error
 
-    # LiteRT-LM lets the capacity pass the length: by a prompt's, and by the step in which it grows.
-    capacity = Dim(CAPACITY, min=1, max=2 * max_length + 64)
+    capacity = Dim(CAPACITY, min=1, max=stock.most_rows)
 
     def exported(step: torch.nn.Module, count: int, new: Any) -> Program:
         shapes = {TOKENS: {1: new}, POSITIONS: {0: new}}
         for tensors, dim in ((stock.tensors, capacity), (stock.crossed, source_dim)):
             shapes |= {name: {axis: dim} if (axis := caches.length_axis(name)) else {} for name in tensors}
-        example = _call(stock, count, 0, _empty(stock, 13))
+        example = _call(stock, count, 0, _empty(stock, 13), count)
+        shapes = {name: shapes.get(name, {}) for name in example}
         with warnings.catch_warnings():  # that the tokens must fit into the cache is no news
             warnings.filterwarnings("ignore", f".* needs {_FITS},")
             program = export_to_stablehlo(step, (), example, dynamic_shapes=shapes)
@@ -83,7 +85,9 @@ def export_for_generation(
         module = dataclasses.replace(coverage, limits=limits).attached_to(program.polymorphic)
         return Program(notes.attached_to(module) if step is decode else module, origin=program.origin)
 
-    notes, new = Notes(max_length, *special_tokens(model), settings=settings.of_model(model)), Dim(NEW, min=1, max=max_length)
+    stop, start = special_tokens(model)
+    notes = Notes(max_length, stop, start, settings=settings.of_model(model), restart=restart)
+    new = Dim(NEW, min=1, max=max_length)
     programs = {
         contract.PREFILL: exported(prefill, 2, new) if takes_chunks else exported(prefill, 1, None),
         contract.DECODE: exported(decode, 1, None),
@@ -93,10 +97,13 @@ def export_for_generation(
     return programs
 
 
-def longest(model: Any) -> int | None:
-    """The most positions that its config states."""
-    config = model.config.get_text_config(decoder=True)
-    return next((n for name in _LENGTHS if (n := getattr(config, name, None) or 0) > 0), None)
+def _require_text_only(model: Any) -> None:
+    takes = inspect.signature(model.forward).parameters
+    if others := [name for name in takes if _MEDIA.search(name) and name != model.main_input_name]:
+        raise ExportError(
+            f"{type(model).__name__} also takes {others[0]}, and the part that reads it cannot be exported\n"
+            "  fix: to export the text model alone, pass text_only=True, or in a shell --text-only"
+        )
 
 
 def _require_length(name: str, length: Any, most: int | None) -> None:
@@ -106,7 +113,7 @@ def _require_length(name: str, length: Any, most: int | None) -> None:
         raise ExportError(f"{name} is {length}, but the model has only {most} positions")
 
 
-def _source(model: Any, given: int | None, max_length: int) -> tuple[torch.Tensor | None, Any]:
+def source_of(model: Any, given: int | None, max_length: int) -> tuple[torch.Tensor | None, Any]:
     """An example of what the encoder takes, and the Dim of its length."""
     config, generator = model.config, torch.Generator().manual_seed(0)
     if not config.is_encoder_decoder:
@@ -133,7 +140,7 @@ def special_tokens(model: Any) -> tuple[list[int], list[int]]:
         ids = getattr(model.generation_config, name, None)
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
-    start = listed("decoder_start_token_id") + listed("forced_bos_token_id")
+    start = listed("decoder_start_token_id") or listed("bos_token_id")
     return listed("eos_token_id"), start if model.config.is_encoder_decoder else []
 
 
@@ -146,23 +153,52 @@ def _empty(stock: Any, capacity: int) -> dict[str, torch.Tensor]:
     }
 
 
-def _call(stock: Any, count: int, start: int, cache: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _call(
+    stock: Any, count: int, start: int, cache: Mapping[str, torch.Tensor], text_length: int
+) -> dict[str, torch.Tensor]:
     positions = torch.arange(start, start + count, dtype=torch.int32)
     crossed = {name: x.contiguous() for name, x in stock.crossed.items()}
-    return {TOKENS: _tokens_at(stock, positions), POSITIONS: positions, **cache, **crossed}
+    length = {TEXT_LENGTH: torch.tensor([text_length], dtype=torch.int32)} if stock.switch else {}
+    return {TOKENS: _tokens_at(stock, positions), POSITIONS: positions, **length, **cache, **crossed}
 
 
 def _tokens_at(stock: Any, positions: torch.Tensor) -> torch.Tensor:
     return ((7 * positions + 5) % stock.vocabulary)[None]
 
 
+def _checked(stock: Any, prefill: torch.nn.Module, decode: torch.nn.Module, max_length: int) -> bool:
+    """Compares the steps with the model run without a cache. Returns whether they take several tokens at once."""
+    tolerance, room = tolerance_for(stock.model.dtype), min(max_length, _MOST_TRIED)
+    short = min(sum(_TRIED), max_length)
+    # Mamba's scan starts from no state whenever it gets several tokens.
+    takes_chunks = _error(stock, prefill, decode, short, room, True) <= tolerance
+    totals = [] if takes_chunks else [short]
+    totals += [min(n + sum(_TRIED), max_length) for n in lengths.thresholds(stock.model, max_length)[-1:]]
+    for total in totals:
+        if (error := _error(stock, prefill, decode, total, room, takes_chunks)) > tolerance:
+            raise CaptureError(
+                f"with a cache of fixed capacity, its logits change by {error:.2g} within {total} tokens"
+            )
+    return takes_chunks
+
+
 @torch.no_grad()
-def _error(stock: Any, step: torch.nn.Module, counts: Any, capacity: int) -> float:
-    """A model that takes the cache's size for the tokens' count goes wrong the sooner, the larger it is."""
-    cache, logits, length = _empty(stock, max(capacity, sum(counts))), [], 0
-    for count in counts:
-        cache = step(**_call(stock, count, length, cache))
-        logits.append(cache.pop(LOGITS))
-        length += count
-    wanted = stock.call(_tokens_at(stock, torch.arange(length)), stock.source, use_cache=False).logits
-    return error_of(torch.cat(logits, 1), wanted.float())
+def _error(
+    stock: Any, prefill: torch.nn.Module, decode: torch.nn.Module, total: int, capacity: int, in_chunks: bool
+) -> float:
+    """That of the logits of a text's last few tokens.
+
+    A model that takes the cache's size for the tokens' count goes wrong the sooner, the larger it is.
+    """
+    cache, logits, compared = _empty(stock, max(capacity, total)), [], min(sum(_TRIED), total)
+    length, chunk = total - compared, _CHUNK if in_chunks else 1
+    for start in range(0, length, chunk):
+        cache = prefill(**_call(stock, min(chunk, length - start), start, cache, total))
+    for most in _TRIED if in_chunks else [1] * compared:
+        if count := min(most, total - length):
+            cache = decode(**_call(stock, count, length, cache, total))
+            logits.append(cache.pop(LOGITS))
+            length += count
+    last = {"logits_to_keep": compared} if "logits_to_keep" in stock.takes else {}
+    wanted = stock.call(_tokens_at(stock, torch.arange(total)), stock.source, use_cache=False, **last).logits
+    return error_of(torch.cat(logits, 1), wanted[:, -compared:].float())

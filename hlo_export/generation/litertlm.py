@@ -17,8 +17,10 @@ import sympy
 
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.model import TFLiteModel
+from hlo_export.artifacts.tflite.stored import StoredFile
+from lowering.tflite.file import container
 from hlo_export.errors import ExportError, FormatError
-from hlo_export.generation import contract, exporting, rehearsal, settings, templates
+from hlo_export.generation import contract, exporting, lengths, rehearsal, settings, templates
 from hlo_export.generation.contract import CAPACITY, MASK, NEW, Notes
 from hlo_export.interface.atomic import atomic_file
 from hlo_export.interface.formats import LITERTLM
@@ -69,10 +71,15 @@ def _with_mask(program: Program) -> Program:
     return Program(dataclasses.replace(module, main=main, inputs=[*module.inputs, MASK], calling=calling))
 
 
-def checked_template(model: Any, tokenizer: Any) -> str:
+def checked_template(model: Any, tokenizer: Any, max_length: int) -> str:
     """Return the chat template to pack. Raises all the errors that can be told before the export."""
     if model.config.is_encoder_decoder:
         raise ExportError(f"LiteRT-LM runs no encoder-decoder\n{_AS_TFLITE}")
+    if (switch := lengths.rotary_switch(model)) and switch < max_length:
+        raise ExportError(
+            f"past {switch} tokens the model's rotary factors depend on the whole text's length, which LiteRT-LM "
+            f"does not tell it\n{_AS_TFLITE}, or give --max-length {switch}"
+        )
     optional("litert_lm_builder", "generation")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ExportError(f"{type(tokenizer).__name__} has no tokenizer.json, which LiteRT-LM needs")
@@ -97,7 +104,7 @@ def save(model: TFLiteModel, tokenizer: Any, template: str, path: str | os.PathL
     _pack(model, tokenizer, _metadata(notes, tokenizer, template, int(decode.outputs[-1].shape[-1])), path)
 
 
-def tflite_in(path: Path) -> bytes:
+def model_in(path: Path, accelerator: str = "cpu") -> TFLiteModel:
     """Return the model that a .litertlm file holds."""
     schema = optional("litert_lm_builder.litertlm_header_schema_py_generated", "generation")
     peeking = optional("litert_lm_builder.litertlm_peek", "generation")
@@ -107,7 +114,9 @@ def tflite_in(path: Path) -> bytes:
             if section.DataType() == schema.AnySectionDataType.TFLiteModel:
                 with path.open("rb") as file:
                     file.seek(section.BeginOffset())
-                    return file.read(section.EndOffset() - section.BeginOffset())
+                    contents = file.read(section.EndOffset() - section.BeginOffset())
+                container.verify(contents, str(path))
+                return TFLiteModel(StoredFile(contents, str(path)), accelerator=accelerator)
     except (OSError, ValueError, IndexError, struct.error) as error:
         raise FormatError(f"{path} is not a readable .litertlm file: {error}") from error
     raise FormatError(f"{path} holds no model")

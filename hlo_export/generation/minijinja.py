@@ -162,9 +162,9 @@ def _listed(values: Iterable[nodes.Node]) -> str:
 
 
 def _arguments(node: Any) -> str:
-    if node.dyn_args or node.dyn_kwargs:
-        raise Untranslatable("* or ** in a call", node)
-    return ", ".join([*map(_value, node.args), *(f"{x.key}={_value(x.value)}" for x in node.kwargs)])
+    parts = [*map(_value, node.args), *(f"{x.key}={_value(x.value)}" for x in node.kwargs)]
+    parts += [stars + _value(x) for stars, x in (("*", node.dyn_args), ("**", node.dyn_kwargs)) if x]
+    return ", ".join(parts)
 
 
 def _value(node: Any) -> str:
@@ -266,6 +266,10 @@ def _method(node: Any) -> str:
     owner, name = node.node.node, node.node.attr
     if name == "format" and isinstance(owner, nodes.Const):
         return _formatted(node)
+    if name == "cycle":
+        return f"{_value(owner)}.cycle({_arguments(node)})"
+    if not any(hasattr(kind, name) for kind in (str, list, dict, int, float, jinja2.runtime.LoopContext)):
+        return f"raise_exception('nothing in a chat has the method {name}')"
     form = _METHODS.get((name, len(node.args)))
     if form is None or node.kwargs or node.dyn_args or node.dyn_kwargs:
         raise Untranslatable(f"method {name} with these arguments", node)

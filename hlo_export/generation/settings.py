@@ -5,6 +5,10 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
+from hlo_export.errors import ExportError
+
 # Each with the value at which it does nothing.
 SAMPLING: Mapping[str, Any] = {"do_sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 MORE_SAMPLING: Mapping[str, Any] = {
@@ -53,6 +57,30 @@ def in_effect(settings: Mapping[str, Any], neutral: Mapping[str, Any]) -> dict[s
 
 def obeyed(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: config[name] for name in OBEYED if config.get(name) is not None}
+
+
+def overridden(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's settings with a caller's in their place. One that is None is turned off."""
+    if unknown := given.keys() - set(OBEYED):
+        raise ExportError(f"generate has no setting {min(unknown)!r}")
+    temperature, top_k, top_p = (given.get(name) for name in ("temperature", "top_k", "top_p"))
+    if temperature is not None and not 0 <= temperature < np.inf:
+        raise ExportError(f"temperature must be 0 or more, but is {temperature}")
+    if top_k is not None and (not isinstance(top_k, int | np.integer) or top_k < 0):
+        raise ExportError(f"top_k must be a whole number of at least 0, but is {top_k}")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise ExportError(f"top_p must be above 0 and at most 1, but is {top_p}")
+    asked = {"do_sample": True} if (temperature, top_k, top_p) != (None, None, None) else {}
+    settings = obeyed({"top_k": USUAL_TOP_K, **own, **asked, **given})
+    return settings | {"do_sample": False} if settings.get("temperature") == 0 else settings
+
+
+def count_for(settings: Mapping[str, Any], prompt_length: int, room: int) -> int:
+    """How many new tokens the settings ask for, within `room`."""
+    if "max_new_tokens" in settings:
+        return min(settings["max_new_tokens"], room)
+    left = settings.get("max_length", 0) - prompt_length
+    return min(left, room) if left > 0 else room
 
 
 def of_model(model: Any) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from hlo_export.errors import CaptureError
-from hlo_export.generation import caches
-from hlo_export.generation.contract import LOGITS
+from hlo_export.generation import caches, lengths
+from hlo_export.generation.contract import LOGITS, TEXT_LENGTH
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -16,8 +16,12 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 class Stock:
     """How to call the model, and what a call with a cache leaves."""
 
-    def __init__(self, model: Any, source: torch.Tensor | None) -> None:
+    def __init__(self, model: Any, source: torch.Tensor | None, max_length: int) -> None:
         self.model, self.source = model, source
+        # LiteRT-LM lets the capacity pass the length: by a prompt's, and by the step in which it grows.
+        self.most_rows = 2 * max_length + 64
+        switch = lengths.rotary_switch(model)
+        self.switch = switch if switch and switch < max_length else None
         self.takes = inspect.signature(model.forward).parameters
         self.prefix = "" if source is None else "decoder_"
         self.cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self.takes), "")
@@ -32,6 +36,14 @@ class Stock:
         self.crossed = {} if source is None else caches.tensors_of(cache.cross_attention_cache, "cross_cache")
         self.source_width = 0 if source is None else outputs.encoder_last_hidden_state.shape[-1]
         self.has_states = not all(map(caches.length_axis, self.tensors))
+
+    def restart(self) -> int | None:
+        """The length past which the model's `generate` drops its cache, as Phi-3's does."""
+        if self.switch is None:
+            return None
+        ids, cache = torch.zeros(1, self.switch + 1, dtype=torch.int64), {self.cache_argument: self.cache}
+        kept = self.model.prepare_inputs_for_generation(ids, **cache).get(self.cache_argument)
+        return self.switch if kept is None else None
 
     def call(self, tokens: torch.Tensor, source: torch.Tensor | None, **more: Any) -> Any:
         given = {} if source is None else {self.model.main_input_name: source}
@@ -74,5 +86,6 @@ class Step(torch.nn.Module):
             unused = torch.zeros(1, next(iter(crossed.values())).shape[2], stock.source_width)
             cache, hidden = caches.with_source(cache, crossed), unused.to(self.model.dtype)
             options["encoder_outputs"] = transformers.modeling_outputs.BaseModelOutput(hidden)
-        outputs = stock.call(tokens.long(), None, **{stock.cache_argument: cache}, **options)
+        with lengths.adapted(self.model, stock.most_rows, given.get(TEXT_LENGTH)):
+            outputs = stock.call(tokens.long(), None, **{stock.cache_argument: cache}, **options)
         return {**tensors, LOGITS: outputs.logits.float()} if self.gives_logits else tensors

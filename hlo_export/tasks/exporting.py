@@ -11,6 +11,7 @@ from torch.export import Dim
 from hlo_export import verification
 from hlo_export.artifacts.opening import opening_at
 from hlo_export.artifacts.program import Program
+from hlo_export.capture.adapters import merged
 from hlo_export.checkpoints import hugging_face, libraries
 from hlo_export.checkpoints.checkpoint import Checkpoint
 from hlo_export.conversion.targets import MEDIAPIPE, target_named
@@ -92,7 +93,7 @@ def _checkpoint(model: Any, task: str | None) -> Checkpoint:
     if isinstance(model, torch.nn.Module):
         if model.training:
             raise ExportError("the model is in training mode; call its eval() first")
-        return Checkpoint(model)
+        return Checkpoint(merged(model))
     if not isinstance(model, str | os.PathLike):
         raise ExportError(f"the model must be a module or a checkpoint's name, not {type(model).__name__}")
     name = os.path.expanduser(model)

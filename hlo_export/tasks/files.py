@@ -37,7 +37,7 @@ def _files(artifact: Any) -> dict[str, bytes]:
         files = {name: x for each in signatures if each.task for name, x in each.task.all_files().items()}
     for signature in signatures:
         if signature.generation:
-            files |= {name: text.encode() for name, text in Notes.of(signature).files.items()}
+            files |= Notes.of(signature).contents()
     return files
 
 

@@ -44,7 +44,7 @@ class _Call:
     numbers: Collection[int]  # the results that were Python's numbers
 
 
-def _usual_tolerance(artifact: Any, program: Program | None) -> float | None:
+def usual_tolerance(artifact: Any, program: Program | None) -> float | None:
     if artifact is not program and (artifact.description.quantization or artifact.description.grids):
         return _QUANTIZED_TOLERANCE
     rounds = (
@@ -77,7 +77,7 @@ class Comparison:
         self.reference = reference.Reference(reference.as_module(model), program, owner)
         self.model = self.reference.model
         self.narrowed = self.is_tflite and artifact.description.narrowed
-        self.tolerance = _usual_tolerance(artifact, program) if tolerance is None else tolerance
+        self.tolerance = usual_tolerance(artifact, program) if tolerance is None else tolerance
         self.is_random = any(spec.name == SEED for spec in self.signature.state)
         own = {spec.name for spec in self.signature.state} - {SEED}
         self.initial = {name: x for name, x in artifact.fresh().state.items() if name in own}

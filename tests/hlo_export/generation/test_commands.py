@@ -1,7 +1,10 @@
+import dataclasses
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from click.testing import CliRunner
 
 from hlo_export import generate
 from hlo_export.cli import main
-from hlo_export.generation.templates import for_runtime
+from hlo_export.generation.contract import Notes
 from tests.harness.language_models import built, tokenizer
 
 # In a process of its own, since the runtime aborts on a file that it does not like.
@@ -124,13 +127,26 @@ def test_whisper_transcribes_a_sound_file(tmp_path):
     assert "no encoder-decoder" in run("export", tmp_path, "-o", tmp_path / "x.litertlm", status=1)
 
 
-def test_a_template_takes_content_in_parts():
-    words = tokenizer()
-    words.chat_template = "\n{% generation %}" + words.chat_template + "{%- endgeneration %}\n"
-    parts = [
-        {"role": "user", "content": [{"type": "text", "text": "a {{ b"}, {"type": "text", "text": " c"}]}
-    ]
-    template = for_runtime(words)
-    assert "generation %}" not in template
-    got = words.apply_chat_template(parts, chat_template=template, tokenize=False)
-    assert got == words.apply_chat_template([{"role": "user", "content": "a {{ b c"}], tokenize=False)
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("chat.tflite", ["--quantize", "dynamic_int8"]),
+        ("chat.litertlm", []),
+        ("chat.litertlm", ["--target", "gpu"]),
+        ("bundles", []),
+    ],
+)
+def test_verify_compares_with_the_checkpoint(name, flags, tmp_path):
+    model = checkpoint("llama", tmp_path)
+    run("export", tmp_path, "-o", tmp_path / name, "--task", "generation", "--max-length", 40, *flags)
+    assert "prompt=32" in run("verify", tmp_path / name, tmp_path)
+    torch.nn.init.normal_(model.lm_head.weight)
+    model.save_pretrained(tmp_path)
+    assert "MISMATCH" in run("verify", tmp_path / name, tmp_path, status=1)
+
+
+def test_a_tokenizers_binary_files_are_kept():
+    contents = {"source.spm": bytes(range(256)), "vocab.json": "é".encode()}
+    notes = Notes(8, [2], []).with_files(contents)
+    assert Notes.of(SimpleNamespace(generation=json.dumps(dataclasses.asdict(notes)))).contents() == contents

@@ -82,7 +82,7 @@ def test_sampling_follows_its_seed_and_its_limits():
     [
         ((1, None, None), [0.1, 0.6, 0.3]),
         ((0.5, None, None), [1 / 46, 36 / 46, 9 / 46]),
-        ((None, None, 0.8), [0, 2 / 3, 1 / 3]),
+        ((1, None, 0.8), [0, 2 / 3, 1 / 3]),
         ((0, 2, None), [0, 1, 0]),
     ],
 )
