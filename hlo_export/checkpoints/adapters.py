@@ -19,7 +19,12 @@ _CLASSES = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
-_PROCESSOR_FILES = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json", "modules.json")
+_PROCESSOR_FILES = (
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "modules.json",
+)
 
 
 def _file(name: str, file: str) -> str | None:
@@ -60,7 +65,9 @@ def load(name: str, model_class: str | None, load_base: Callable[..., Checkpoint
         raise ExportError(f"{name} is a PEFT adapter, which needs: pip install peft") from None
     config = _json(name, _CONFIG)
     if not (base_name := config.get("base_model_name_or_path")) or is_adapter(base_name):
-        raise ExportError(f"{name} names no whole model as its base\n  fix: set base_model_name_or_path in {_CONFIG}")
+        raise ExportError(
+            f"{name} names no whole model as its base\n  fix: set base_model_name_or_path in {_CONFIG}"
+        )
     saved = peft.load_peft_weights(name, device="cpu")
     trained_as = (config.get("auto_mapping") or {}).get("base_model_class")
     model_class = model_class or _CLASSES.get(config.get("task_type", ""), trained_as)
@@ -84,7 +91,7 @@ def load(name: str, model_class: str | None, load_base: Callable[..., Checkpoint
 
 
 def _head_of(name: str, saved: dict[str, Any]) -> dict[str, Any]:
-    """An adapter's own head may have other classes than its base's, and only a config beside it names them."""
+    """An adapter's own head may have other classes than its base's, which only a config beside it names."""
     own = _json(name, "config.json")
     changes = {"problem_type": own["problem_type"]} if own.get("problem_type") else {}
     if labels := own.get("id2label"):

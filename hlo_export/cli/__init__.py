@@ -183,7 +183,9 @@ def _conversion(declaration: Any) -> Any:
     is_flag=True,
     help="For embedding: you apply the checkpoint's default prompt and lower-casing before you tokenise.",
 )
-@click.option("--chat-template", type=_PATH, help="For generation: a Jinja file, in place of the tokenizer's own.")
+@click.option(
+    "--chat-template", type=_PATH, help="For generation: a Jinja file, in place of the tokenizer's own."
+)
 @click.option("--text-only", is_flag=True, help="For generation: leave out the parts for pictures and sound.")
 @_model_class
 @_weights
@@ -360,8 +362,12 @@ def verify() -> None:
 @click.option("--repetition-penalty", type=float, help="1 for none.")
 @click.option("--seed", type=click.IntRange(0))
 @click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
-@click.option("--language", metavar="CODE", help="Of the speech, as en.  [default: the checkpoint's, or detected]")
-@click.option("--task", type=click.Choice(["transcribe", "translate"], case_sensitive=False), help="For speech.")
+@click.option(
+    "--language", metavar="CODE", help="Of the speech, as en.  [default: the checkpoint's, or detected]"
+)
+@click.option(
+    "--task", type=click.Choice(["transcribe", "translate"], case_sensitive=False), help="For speech."
+)
 def generate() -> None:
     """Answer a prompt, or transcribe a sound file.
 

@@ -78,7 +78,9 @@ def export(
         raise ExportError(f"{kind.name} holds one program; name a folder, a .tflite file or a SavedModel")
     if prepared_text and task != "embedding":
         raise ExportError("--prepared-text is for --task embedding")
-    if task != "generation" and (flag := flags.first_given({"chat_template": chat_template, "text_only": text_only})):
+    if task != "generation" and (
+        flag := flags.first_given({"chat_template": chat_template, "text_only": text_only})
+    ):
         raise ExportError(f"{flag} is for --task generation")
     with progress("Loading the model"):
         loaded = load_source(source, model_class, weights, heads.auto_class(task))

@@ -66,7 +66,9 @@ def module_of(loaded: LoadedModel, task: Task) -> Any:
     """Return the model with the processing that an artifact for `task` holds."""
     checkpoint = _checkpoint(loaded)
     if task.name == EMBEDDING and heads.library_of(checkpoint.model) == "transformers":
-        return Embedder(checkpoint.model, adapters.home_of(checkpoint.model.name_or_path, "modules.json")).eval()
+        return Embedder(
+            checkpoint.model, adapters.home_of(checkpoint.model.name_or_path, "modules.json")
+        ).eval()
     if heads.task_of(checkpoint.model) == task.name:
         return exporting.module_of(checkpoint, task)
     if loaded.checkpoint:

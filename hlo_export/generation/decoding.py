@@ -11,7 +11,17 @@ from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.errors import ExportError, InputError
 from hlo_export.generation import contract, whisper
 from hlo_export.generation import settings as known
-from hlo_export.generation.contract import CAPACITY, LOGITS, MASK, NEW, POSITIONS, SOURCE_LENGTH, TEXT_LENGTH, TOKENS, Notes
+from hlo_export.generation.contract import (
+    CAPACITY,
+    LOGITS,
+    MASK,
+    NEW,
+    POSITIONS,
+    SOURCE_LENGTH,
+    TEXT_LENGTH,
+    TOKENS,
+    Notes,
+)
 from hlo_export.generation.sampling import picker
 from hlo_export.interface.signature import TensorSpec
 from lowering.ir import dtypes
@@ -96,7 +106,9 @@ def steps_of(artifact: Any) -> Mapping[str, Artifact]:
     if isinstance(artifact, TFLiteModel):
         artifact = {name: artifact[name] for name in artifact.signatures}
     names = artifact if isinstance(artifact, Mapping) else ()
-    prefills = sorted(name for name in names if name.startswith(contract.PREFILL))  # as prefill_128, if static
+    prefills = sorted(
+        name for name in names if name.startswith(contract.PREFILL)
+    )  # as prefill_128, if static
     if not prefills or contract.DECODE not in names:
         raise ExportError(contract.NOT_FOR_GENERATION)
     return {**artifact, contract.PREFILL: artifact[prefills[0]]}

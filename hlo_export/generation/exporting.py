@@ -15,7 +15,16 @@ from hlo_export.capture.adapters import merged
 from hlo_export.errors import CaptureError, ExportError
 from hlo_export.export import export_to_stablehlo
 from hlo_export.generation import contract, lengths, settings
-from hlo_export.generation.contract import CAPACITY, LOGITS, NEW, POSITIONS, SOURCE_LENGTH, TEXT_LENGTH, TOKENS, Notes
+from hlo_export.generation.contract import (
+    CAPACITY,
+    LOGITS,
+    NEW,
+    POSITIONS,
+    SOURCE_LENGTH,
+    TEXT_LENGTH,
+    TOKENS,
+    Notes,
+)
 from hlo_export.verification.report import error_of, tolerance_for
 from lowering.library.extras import optional
 
@@ -167,7 +176,7 @@ def _tokens_at(stock: Any, positions: torch.Tensor) -> torch.Tensor:
 
 
 def _checked(stock: Any, prefill: torch.nn.Module, decode: torch.nn.Module, max_length: int) -> bool:
-    """Compares the steps with the model run without a cache. Returns whether they take several tokens at once."""
+    """Compares the steps with the model run without a cache. Returns whether they take chunks of tokens."""
     tolerance, room = tolerance_for(stock.model.dtype), min(max_length, _MOST_TRIED)
     short = min(sum(_TRIED), max_length)
     # Mamba's scan starts from no state whenever it gets several tokens.

@@ -64,7 +64,9 @@ def adapted(model: Any, capacity: Any, text_length: torch.Tensor | None) -> Iter
             if kind == "dynamic":
                 replace(module, "rope_type", "default")
             elif isinstance(kind, dict) and "dynamic" in kind.values():
-                replace(module, "rope_type", {key: x.replace("dynamic", "default") for key, x in kind.items()})
+                replace(
+                    module, "rope_type", {key: x.replace("dynamic", "default") for key, x in kind.items()}
+                )
             if text_length is not None and kind is not None and hasattr(module, "original_max_seq_len"):
                 replace(module, "forward", functools.partial(_angles, module.forward, text_length))
         yield
@@ -75,8 +77,13 @@ def _alibi(build: Any, capacity: int, heads: int, length: int, **options: Any) -
 
 
 def _angles(
-    forward: Any, text_length: torch.Tensor, x: torch.Tensor, position_ids: torch.Tensor, *more: Any, **named: Any
+    forward: Any,
+    text_length: torch.Tensor,
+    x: torch.Tensor,
+    position_ids: torch.Tensor,
+    *more: Any,
+    **named: Any,
 ) -> tuple[torch.Tensor, ...]:
-    """A rotary module picks its factors by the largest position that it gets, so it gets the text's last too."""
+    """A rotary module picks its factors by its largest position, so it gets the text's last too."""
     last = (text_length.long() - 1).expand(*position_ids.shape[:-1], 1)
     return tuple(part[:, :-1] for part in forward(x, torch.cat([position_ids, last], -1), *more, **named))

@@ -18,7 +18,6 @@ import sympy
 from hlo_export.artifacts.program import Program
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.artifacts.tflite.stored import StoredFile
-from lowering.tflite.file import container
 from hlo_export.errors import ExportError, FormatError
 from hlo_export.generation import contract, exporting, lengths, rehearsal, settings, templates
 from hlo_export.generation.contract import CAPACITY, MASK, NEW, Notes
@@ -27,6 +26,7 @@ from hlo_export.interface.formats import LITERTLM
 from lowering.ir import FLOAT32, Builder
 from lowering.library.extras import optional
 from lowering.passes.rewriter import Rewriter
+from lowering.tflite.file import container
 from shape_inference import symbol
 
 _STATIC_CHUNK = 128  # tokens
@@ -77,8 +77,8 @@ def checked_template(model: Any, tokenizer: Any, max_length: int) -> str:
         raise ExportError(f"LiteRT-LM runs no encoder-decoder\n{_AS_TFLITE}")
     if (switch := lengths.rotary_switch(model)) and switch < max_length:
         raise ExportError(
-            f"past {switch} tokens the model's rotary factors depend on the whole text's length, which LiteRT-LM "
-            f"does not tell it\n{_AS_TFLITE}, or give --max-length {switch}"
+            f"past {switch} tokens the model's rotary factors depend on the whole text's length, "
+            f"which LiteRT-LM does not tell it\n{_AS_TFLITE}, or give --max-length {switch}"
         )
     optional("litert_lm_builder", "generation")
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -169,7 +169,10 @@ def _metadata(notes: Notes, tokenizer: Any, template: str, vocabulary: int) -> b
         metadata.stop_tokens.add().token_ids.ids.append(token)
     if suppressed := notes.settings.get("suppress_tokens"):
         metadata.suppress_tokens.ids.extend(token for token in suppressed if token < vocabulary)
-    sampler, chosen = metadata.sampler_params, notes.settings if notes.settings.get("do_sample") else {"top_k": 1}
+    sampler, chosen = (
+        metadata.sampler_params,
+        notes.settings if notes.settings.get("do_sample") else {"top_k": 1},
+    )
     sampler.type = sampler.TOP_P  # it applies all three numbers
     sampler.k = min(chosen.get("top_k", settings.USUAL_TOP_K) or vocabulary, vocabulary)
     sampler.p, sampler.temperature = chosen.get("top_p", 1.0), chosen.get("temperature", 1.0)

@@ -1,7 +1,7 @@
 """A Jinja2 template, rewritten in the part of the language that LiteRT-LM's MiniJinja reads the same way.
 
-That runtime has no methods of Python's and no `break`, and its `is none` tests for an undefined value. It also
-edits a template by regular expressions, inside strings too. The result is still valid Jinja2.
+That runtime has no methods of Python's and no `break`, and its `is none` tests for an undefined value. It
+also edits a template by regular expressions, inside strings too.
 """
 
 import json
@@ -10,17 +10,16 @@ import string
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jinja2
+import jinja2.ext
 from jinja2 import nodes
 
-_TRAINING_MARKS = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")  # only transformers has this tag
 _EDITED_BY_RUNTIME = re.compile(r"\.(?=\w+\()|%(?= (end)?generation)|_(?=to_prefill)")
 _COMPARISONS = {"eq": "==", "ne": "!=", "gt": ">", "gteq": ">=", "lt": "<", "lteq": "<="}
 _COMPARISONS |= {"in": "in", "notin": "not in"}
-_SAME_FILTERS = """abs batch capitalize dictsort first float indent int join last list lower map max min reject
-    rejectattr replace reverse round select selectattr sort sum title trim unique upper""".split()
-_SAME_TESTS = """boolean defined divisibleby eq equalto even false float ge greaterthan gt in integer le lessthan
-    lower lt mapping ne number odd string true undefined upper""".split()
+_SAME_FILTERS = """abs batch capitalize dictsort first float indent int join last list lower map max min
+    reject rejectattr replace reverse round select selectattr sort sum title trim unique upper""".split()
+_SAME_TESTS = """boolean defined divisibleby eq equalto even false float ge greaterthan gt in integer le
+    lessthan lower lt mapping ne number odd string true undefined upper""".split()
 # By the method's name and the number of its arguments. {0} is the object.
 _METHODS = {
     ("get", 1): "{0}[{1}] if {1} in {0} else none",
@@ -67,14 +66,21 @@ class Untranslatable(Exception):
         super().__init__(f"LiteRT-LM has no {what}, which line {node.lineno} uses")
 
 
+class _TrainingMarks(jinja2.ext.Extension):
+    """transformers' own tag, which marks the answers and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
 def translated(template: str) -> str:
-    source = _TRAINING_MARKS.sub(
-        lambda mark: f"{mark[1]} {'endif' if mark[2] else 'if true'} {mark[3]}", template
-    )
     as_transformers = jinja2.Environment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _TrainingMarks]
     )
-    return _MACROS + _block(as_transformers.parse(source).body, 0)
+    return _MACROS + _block(as_transformers.parse(template).body, 0)
 
 
 def literal(value: Any) -> str:

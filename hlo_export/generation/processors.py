@@ -22,7 +22,7 @@ class Processed:
         source: np.ndarray | None,
         seed: int | None,
     ) -> None:
-        """`source` has the encoder's token ids, if it takes any. Without a seed, torch's own generator draws."""
+        """`source` has the encoder's token ids, if it takes any. Without a seed, torch's own is used."""
         self._samples, self._generator = bool(settings.get("do_sample")), None
         if seed is not None:
             self._generator = torch.Generator().manual_seed(seed)

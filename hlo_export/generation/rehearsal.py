@@ -1,8 +1,8 @@
 """Trying a chat template in LiteRT-LM itself, before the export."""
 
 import importlib.util
+import itertools
 import json
-import os
 import subprocess
 import sys
 import warnings
@@ -15,8 +15,8 @@ from hlo_export.export import export_to_stablehlo
 from hlo_export.generation import contract, templates
 from hlo_export.tflite import to_tflite
 
-# The runtime aborts on some errors, so it gets a process of its own. Its clock is in UTC, and transformers' is local.
-# Of an earlier rendering it shows only the length, so the script wraps the template to get that one too.
+# The runtime aborts on some errors, so it gets a process of its own. It takes the time as UTC, where
+# transformers takes the local one. It never shows the chat so far, so a wrapped template renders that.
 _SCRIPT = """
 import calendar, json, sys, time, litert_lm as lm
 engine = lm.Engine(sys.argv[1], backend=lm.Backend.CPU(thread_count=1), cache_dir=":memory")
@@ -36,7 +36,9 @@ print(json.dumps([
 def is_possible() -> bool:
     if importlib.util.find_spec("litert_lm"):
         return True
-    warnings.warn("the chat template was not tried in LiteRT-LM, which needs: pip install litert-lm", stacklevel=2)
+    warnings.warn(
+        "the chat template was not tried in LiteRT-LM, which needs: pip install litert-lm", stacklevel=2
+    )
     return False
 
 
@@ -79,9 +81,9 @@ def require_same_prompts(template: templates.Template, file: Path) -> None:
         raise templates.refusal(f"LiteRT-LM fails with: {reason.rpartition('Failed to apply template: ')[2]}")
     for turn, (whole, so_far) in zip(template.turns, json.loads(done.stdout.splitlines()[-1]), strict=True):
         if whole != turn.prompt:
-            at = len(os.path.commonprefix([whole, turn.prompt]))
+            at = next(n for n in itertools.count() if whole[n : n + 1] != turn.prompt[n : n + 1])
             raise templates.refusal(
-                f"LiteRT-LM writes {whole[at : at + 40]!r} where transformers has {turn.prompt[at : at + 40]!r}"
+                f"LiteRT-LM writes {whole[at:][:40]!r} where transformers has {turn.prompt[at:][:40]!r}"
             )
         if so_far is not None and not whole.startswith(so_far + template.opening):
             raise templates.refusal("a new question changes the text of the turns before it")

@@ -1,7 +1,7 @@
 """A tokenizer's chat template, in a form that gives the same prompt inside LiteRT-LM.
 
-The runtime keeps its cache from turn to turn. It renders the chat so far, and then the chat with the new question
-and `add_generation_prompt`. The second must start with the first, and the model gets the difference.
+The runtime keeps its cache from turn to turn. It renders the chat so far, and then the chat with the new
+question and `add_generation_prompt`. The second must start with the first, and the model gets the difference.
 """
 
 import dataclasses
@@ -28,8 +28,8 @@ _INPUTS = """
 {% endfor %}
 {% set messages = joined.messages %}
 """
-# Many templates write the last answer in another way than the earlier ones. So the chat so far is rendered with one
-# more question, and cut where that question's turn opens.
+# Many templates write the last answer in another way than the earlier ones. So the chat so far is rendered
+# with one more question, and cut where that question's turn opens.
 _BEFORE = """
 {% set awaits_question = not add_generation_prompt and messages and messages[-1].role == "assistant"
  and not messages[-1].tool_calls %}
@@ -103,10 +103,10 @@ def _rendered(tokenizer: Any, template: str, messages: Messages, asks: bool = Tr
 
 
 def _opening(tokenizer: Any, template: str, stop: Collection[int]) -> str:
-    """The model writes an answer's turn up to its stop token. What follows must come with the next question."""
+    """The model writes an answer's turn up to its stop token. What follows comes with the next question."""
     messages = _messages([_TALK[0], _ANSWER, _QUESTION])
     whole = _rendered(tokenizer, template, messages)
-    if _QUESTION not in whole:
+    if _QUESTION not in _rendered(tokenizer, template, messages[2:]):
         raise refusal("it leaves out a message whose content is a string")
     between = whole.rpartition(_QUESTION)[0].rpartition(_ANSWER)[2]
     ends = [text for token in stop if (text := tokenizer.decode([token])) and text in between]

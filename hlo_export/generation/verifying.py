@@ -1,4 +1,4 @@
-"""Comparing an artifact for generation with its model, by the logits along the tokens that the model picks."""
+"""Comparing an artifact for generation with its model, by the logits along the model's own tokens."""
 
 import copy
 from collections.abc import Sequence
@@ -33,14 +33,16 @@ def verify_generation(
     if not model.can_generate() or model.config.is_encoder_decoder != (contract.ENCODE in steps):
         raise ExportError(f"the artifact generates text, and was not made from a {type(model).__name__}")
     if tolerance is None:
-        program = None if isinstance(decode, TFLiteModel) else decode
+        program: Any = None if isinstance(decode, TFLiteModel) else decode
         tolerance = usual_tolerance(decode, program) or tolerance_for(model.dtype)
     vocabulary = min(int(decode.signature.outputs[-1].shape[-1]), model.get_input_embeddings().num_embeddings)
     words = np.array(text or np.random.default_rng(0).integers(vocabulary, size=256)) % vocabulary
     most = min(notes.max_length, lengths.longest(model) or notes.max_length)
     new = min(_NEW, most - 1)
     crossing = [n - new // 2 for n in lengths.thresholds(model, most)]
-    counts = sorted({max(1, min(n, most - new)) for n in (*_PROMPTS, *crossing, *(n + new for n in crossing))})
+    counts = sorted(
+        {max(1, min(n, most - new)) for n in (*_PROMPTS, *crossing, *(n + new for n in crossing))}
+    )
     rows = []
     for index, count in enumerate(counts):
         source = _source(steps, model, words, _SOURCES[index % len(_SOURCES)])
@@ -52,7 +54,9 @@ def verify_generation(
         rows.append(Row({"prompt": count, "new": new}, error, LOGITS, error <= tolerance))
     report = Report(rows, "PyTorch")
     if not report.ok:
-        failure = VerificationError(f"the logits differ from the model's by more than {tolerance:g}\n{report}")
+        failure = VerificationError(
+            f"the logits differ from the model's by more than {tolerance:g}\n{report}"
+        )
         failure.report = report
         raise failure
     return report
@@ -67,8 +71,10 @@ def _source(steps: Any, model: Any, words: np.ndarray, count: int) -> torch.Tens
     return torch.from_numpy(np.resize(words, (1, min(count, dim.max or count))))
 
 
-def _eager(model: Any, prompt: list[int], source: torch.Tensor | None, new: int) -> tuple[list[int], torch.Tensor]:
-    """Return the whole text, and the logits of its new tokens. No setting of the checkpoint's may end it early."""
+def _eager(
+    model: Any, prompt: list[int], source: torch.Tensor | None, new: int
+) -> tuple[list[int], torch.Tensor]:
+    """Return the whole text, and the logits of its new tokens. The checkpoint's settings are left out."""
     plain = copy.copy(model)
     plain.generation_config = transformers.GenerationConfig(
         max_new_tokens=new, decoder_start_token_id=prompt[0], output_logits=True, return_dict_in_generate=True

@@ -43,5 +43,7 @@ def _language_token(language: str, languages: Mapping[str, int]) -> int:
         names = optional("transformers.models.whisper.tokenization_whisper", "generation").TO_LANGUAGE_CODE
         code = names.get(code, code)
     if f"<|{code}|>" not in languages:
-        raise ExportError(f"the language must be one that the model has, such as en or de, but is {language!r}")
+        raise ExportError(
+            f"the language must be one that the model has, such as en or de, but is {language!r}"
+        )
     return languages[f"<|{code}|>"]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hlo_export.errors import ExportError
-from hlo_export.generation import exporting
+from hlo_export.generation import lengths
 from hlo_export.interface.task import TOKEN_CLASSIFICATION, TOKENIZER, Task
 from lowering.library.extras import optional
 
@@ -89,7 +89,7 @@ def _positions(model: Any) -> int | None:
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
         return table.num_embeddings - table.padding_idx - 1
-    return exporting.longest(model)
+    return lengths.longest(model)
 
 
 def longest_text(model: Any, stated: int | None, wanted: int | None) -> int:

@@ -40,7 +40,7 @@ CONFIGS = {
     "t5": lambda: hf.T5Config(
         **_COMMON, d_model=32, d_kv=8, d_ff=32, num_layers=2, num_heads=4, initializer_factor=3.0
     ),
-    "bart": lambda: hf.BartConfig(**_BOTH),
+    "bart": lambda: hf.BartConfig(**_BOTH, forced_eos_token_id=None),
     "whisper": lambda: hf.WhisperConfig(**_BOTH, max_source_positions=50),
 }
 CHAT = (

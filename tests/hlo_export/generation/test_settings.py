@@ -29,7 +29,9 @@ def with_settings(name, chosen):
     model, programs = built(name), exported(name)
     model.generation_config.update(allow_custom_entries=True, **chosen)
     notes = dataclasses.replace(Notes.of(programs["decode"].signature), settings=settings.of_model(model))
-    return model, to_tflite({**programs, "decode": Program(notes.attached_to(programs["decode"].polymorphic))})
+    return model, to_tflite(
+        {**programs, "decode": Program(notes.attached_to(programs["decode"].polymorphic))}
+    )
 
 
 @pytest.mark.sampled
@@ -60,7 +62,10 @@ def test_arguments_override_the_settings(monkeypatch):
     model, edge = with_settings("llama", {"do_sample": True, "repetition_penalty": 0.2})
     prompt = tokens(4)
     wanted = model.generate(prompt, do_sample=False, repetition_penalty=1.0, max_new_tokens=9)[:, 4:]
-    for options in ({"temperature": 0, "repetition_penalty": 1}, {"do_sample": False, "repetition_penalty": None}):
+    for options in (
+        {"temperature": 0, "repetition_penalty": 1},
+        {"do_sample": False, "repetition_penalty": None},
+    ):
         assert torch.equal(generate(edge, prompt, max_new_tokens=9, **options), wanted)
     with pytest.raises(ExportError, match="no setting 'num_beams'"):
         generate(edge, prompt, num_beams=2)
@@ -93,7 +98,9 @@ def test_whispers_language_and_task(chosen):
 def long_rope(kind):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [5.0] * 4}
     rope |= {"original_max_position_embeddings": 140, "factor": 2.0}
-    return kind(**TINY, max_position_embeddings=280, original_max_position_embeddings=140, rope_parameters=rope)
+    return kind(
+        **TINY, max_position_embeddings=280, original_max_position_embeddings=140, rope_parameters=rope
+    )
 
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
@@ -101,7 +108,9 @@ BY_LENGTH = {
     "restarts_its_cache": lambda: long_rope(hf.Phi3Config),
     "keeps_its_cache": lambda: long_rope(hf.LlamaConfig),
     "dynamic": lambda: hf.LlamaConfig(**TINY, max_position_embeddings=160, rope_parameters=DYNAMIC),
-    "mpt": lambda: hf.MptConfig(vocab_size=260, d_model=16, n_heads=2, n_layers=1, max_seq_len=160, use_cache=True),
+    "mpt": lambda: hf.MptConfig(
+        vocab_size=260, d_model=16, n_heads=2, n_layers=1, max_seq_len=160, use_cache=True
+    ),
 }
 
 
@@ -126,20 +135,23 @@ def test_the_check_at_export_passes_the_models_window():
             return outputs
 
     model = ChangesLate(hf.MistralConfig(**TINY, num_key_value_heads=2, sliding_window=30)).eval()
-    with pytest.raises(ExportError, match="its logits change by .* within 39 tokens"):
+    with pytest.raises(ExportError, match=r"its logits change by .* within 39 tokens"):
         export_for_generation(model, max_length=64)
 
 
 def test_a_vision_tower_is_left_out_only_on_request():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.LlavaConfig(
-        vision_config=hf.CLIPVisionConfig(image_size=8, patch_size=4, **sizes), text_config=hf.LlamaConfig(**TINY)
+        vision_config=hf.CLIPVisionConfig(image_size=8, patch_size=4, **sizes),
+        text_config=hf.LlamaConfig(**TINY),
     )
     model, prompt = hf.LlavaForConditionalGeneration(config).eval(), tokens(3)
     with pytest.raises(ExportError, match="also takes pixel_values"):
         export_for_generation(model, max_length=16)
     edge = to_tflite(export_for_generation(model, max_length=16, text_only=True))
-    assert torch.equal(generate(edge, prompt, max_new_tokens=5), model.generate(prompt, max_new_tokens=5)[:, 3:])
+    assert torch.equal(
+        generate(edge, prompt, max_new_tokens=5), model.generate(prompt, max_new_tokens=5)[:, 3:]
+    )
 
 
 @pytest.mark.sampled

@@ -14,8 +14,9 @@ OPENING = "{% if add_generation_prompt %}<assistant>{% endif %}"
 # Each is something that MiniJinja lacks, or reads in another way than Jinja2.
 SPELLINGS = """
 {% set m = messages[0] %}{% set nothing = none %}
-{{ nothing is none }} {{ missing is none }} {{ tools is none }} {{ tools is iterable }} {{ nothing }} {{ 1 < 2 < 3 }}
-{{ m.get('name', 'x') }} {{ m.get('name') }} {{ m.role.capitalize() }} {{ m.role.upper() }} {{ missing|length }}
+{{ nothing is none }} {{ missing is none }} {{ tools is none }} {{ tools is iterable }}
+{{ nothing }} {{ 1 < 2 < 3 }} {{ missing|length }}
+{{ m.get('name', 'x') }} {{ m.get('name') }} {{ m.role.capitalize() }} {{ m.role.upper() }}
 {{ ' '.join(['a', 'b']) }} {{ 'a{}c{x}'.format(1, x='d') }} {{ 'a.split(b) {% generation %}' }}
 {{ ' a,b,c '.strip().split(',', 1)[-1].replace(',', ';') }} {{ m.role.startswith(('x', 'us', 'sy')) }}
 {{ m.role is sequence }} {{ ''|default('d', true) }} {{ {'a': 1}.values()|sum }}
@@ -47,7 +48,8 @@ def packed(text):
     [
         SPELLINGS + TURNS + OPENING,
         TURNS + OPENING + "{% if not add_generation_prompt %}the end{% endif %}",
-        TURNS.replace("{{ m.content", "{{ '(last)' if loop.last and m.role == 'assistant' }}{{ m.content") + OPENING,
+        TURNS.replace("{{ m.content", "{{ '(last)' if loop.last and m.role == 'assistant' }}{{ m.content")
+        + OPENING,
     ],
     ids=["spellings", "closes_a_finished_talk", "marks_the_last_answer"],
 )
@@ -64,7 +66,10 @@ def test_the_runtime_gives_transformers_prompts(text, stand_in):
         (TURNS + "{{ ['a'] }}", "LiteRT-LM writes"),
         (TURNS + "{% if %}", "Expected an expression"),
         ("{% for m in messages %}{{ m.content[0].text }}{% endfor %}", "leaves out a message"),
-        ("{% for m in messages if loop is undefined %}{{ m.content|length }}{% endfor %}" + TURNS, "turns before"),
+        (
+            "{% for m in messages if loop is undefined %}{{ m.content|length }}{% endfor %}" + TURNS,
+            "turns before",
+        ),
     ],
 )
 def test_the_rest_is_refused(text, reason, stand_in):
@@ -85,12 +90,14 @@ def test_a_second_answer_is_transformers(tmp_path):
     from tests.hlo_export.generation.test_commands import run
 
     model, words = built("llama"), tokenizer()
-    model.generation_config.suppress_tokens = [0, 1, 3, *range(12, 260)]
+    model.generation_config.suppress_tokens = [0, 1, 3, *range(13, 260)]
     words(["trained on this"], truncation=True, padding="max_length", max_length=4)
     model.save_pretrained(tmp_path)
     words.save_pretrained(tmp_path)
     (tmp_path / "other.jinja").write_text(text := TURNS.replace("\n", "~") + OPENING)
-    run("export", tmp_path, "-o", file := tmp_path / "x.litertlm", "--chat-template", tmp_path / "other.jinja")
+    run(
+        "export", tmp_path, "-o", file := tmp_path / "x.litertlm", "--chat-template", tmp_path / "other.jinja"
+    )
     talk = [{"role": "system", "content": "Be brief."}]
     for question in ("One?", "Two?"):
         talk.append({"role": "user", "content": question})
@@ -99,7 +106,9 @@ def test_a_second_answer_is_transformers(tmp_path):
         ).input_ids
         new = model.generate(prompt, max_new_tokens=40)[0, prompt.shape[1] :]
         assert len(new) > 1 and new[-1] == 2
-        talk.append({"role": "assistant", "content": words.decode(new[:-1], clean_up_tokenization_spaces=False)})
+        talk.append(
+            {"role": "assistant", "content": words.decode(new[:-1], clean_up_tokenization_spaces=False)}
+        )
     done = subprocess.run([sys.executable, "-c", SECOND_TURN, file], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     assert json.loads(done.stdout.splitlines()[-1]) == [talk[2]["content"], talk[4]["content"]]
