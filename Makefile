@@ -164,7 +164,7 @@ tests/web/node_modules: tests/web/package.json
 	if command -v npm >/dev/null; then npm install --silent --no-package-lock --prefix tests/web && touch $@; fi
 
 $(ENVS)/vision/ultralytics: $(ENVS)/vision/ready
-	$(@D)/bin/python -m pip install --quiet --no-deps ultralytics==8.4.190
+	$(@D)/bin/python -m pip install --quiet --no-deps ultralytics==8.4.190 mediapipe==1.5.0
 	touch $@
 
 $(ENVS)/litert-torch/ready: benchmarks/requirements-litert-torch.txt

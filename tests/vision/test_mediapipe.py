@@ -55,6 +55,12 @@ def test_a_detector(tmp_path, name):
     assert_same_boxes(hlo_export.predict(tmp_path / "net.tflite", photo), wanted)
 
 
+def test_a_detector_with_loops_is_refused_at_export(tmp_path):
+    source = ["torchvision:ssdlite320_mobilenet_v3_large", "--weights", "none"]
+    message = run("export", *source, "-o", tmp_path / "net.tflite", "--target", "mediapipe", status=1)
+    assert "no loop or branch" in message and "ssd.py" in message
+
+
 def test_a_segmenter(tmp_path):
     options = vision.ImageSegmenterOptions(exported("segformer", tmp_path), output_category_mask=True)
     with vision.ImageSegmenter.create_from_options(options) as segmenter:

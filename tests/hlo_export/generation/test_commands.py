@@ -83,6 +83,14 @@ def test_a_released_artifact_for_generation_still_answers(name):
     assert run("generate", path, "bad", "--max-new-tokens", 8) == "jf"
 
 
+def test_run_continues_a_text_and_unpack_gives_the_tokenizer(tmp_path):
+    path = Path(__file__).parents[2] / "fixtures" / "generation-v1.tflite"
+    wanted = [{"generated_text": "bad" + run("generate", path, "bad", "--raw")}]
+    assert json.loads(run("run", path, "bad", "--json")) == wanted
+    run("unpack", path, "-o", tmp_path)
+    assert hf.AutoTokenizer.from_pretrained(tmp_path)("bad").input_ids == [4, 3, 6]
+
+
 def test_a_state_that_litert_lm_would_spoil_is_refused(tmp_path):
     checkpoint("lfm2", tmp_path)
     assert "convolution or state-space" in run("export", tmp_path, "-o", tmp_path / "x.litertlm", status=1)
@@ -123,6 +131,8 @@ def test_whisper_transcribes_a_sound_file(tmp_path):
     assert (
         run("generate", file, tmp_path / "tone.wav", "--max-new-tokens", 4) == words.decode(wanted).lstrip()
     )
+    heard = json.loads(run("run", file, tmp_path / "tone.wav", "--json"))
+    assert heard["text"].lstrip() == run("generate", file, tmp_path / "tone.wav")
     assert "not a readable sound file" in run("generate", file, tmp_path / "config.json", status=1)
     assert "no encoder-decoder" in run("export", tmp_path, "-o", tmp_path / "x.litertlm", status=1)
 
