@@ -137,6 +137,7 @@ bench/start: $(DEV)/ready
 bench/dynamic: $(ENVS)/vision/ready
 	$(ENVS)/vision/bin/python -m benchmarks.dynamic_export
 	$(ENVS)/vision/bin/python -m benchmarks.suppression
+	$(ENVS)/vision/bin/python -m benchmarks.frames
 
 bench/training: $(ENVS)/vision/ready
 	OMP_NUM_THREADS=1 $(ENVS)/vision/bin/python -m benchmarks.training
