@@ -68,6 +68,13 @@ def test_draws_are_uncorrelated_across_ops_calls_and_neighbours():
     assert correlations.abs().max() < 5 / math.sqrt(COUNT)
 
 
+def test_each_element_is_uniform_over_the_calls():
+    program, calls = exported(lambda x: torch.cat([torch.rand(1), torch.rand_like(x)])), 400
+    draws = torch.stack([program(torch.ones(8)) for _ in range(calls)])
+    worst = max(distance(column, torch.linspace(0, 1, COUNT)) for column in draws.T)
+    assert worst < math.sqrt(math.log(2e6) / (2 * calls))
+
+
 def test_the_seed_decides_the_draws():
     program, ones = exported(torch.randn_like), torch.ones(8)
     first = program(ones)

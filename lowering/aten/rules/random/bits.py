@@ -34,7 +34,7 @@ def _bits(b: Context, shape: Sizes) -> Tensor:
     # In two steps, since a file that is narrowed to 32 bits cannot hold 2**32.
     low, high = (b.convert(b.convert(half, torch.int32), torch.uint32) for half in (key, key / 2**16 / 2**16))
     first = _mix(low + _GOLDEN)
-    second = _mix(first ^ high)
+    second = _mix(_mix(first) ^ high)  # with one round, it would cancel the hash of the first element
     counter = b.full(shape, 0, torch.int32)
     for axis, size in enumerate(shape):
         counter = counter * size + b.iota(shape, axis)
