@@ -78,7 +78,7 @@ def _too_many(exploration: Exploration) -> str:
     places = collections.Counter(guard.location for guard in exploration.guards)
     lines = [f"the model's tests lead to more than {MOST_PATHS} paths"]
     lines += [line for place, _ in places.most_common(4) for line in place.excerpt()]
-    fix = "fix: drop the tests that only skip work, or use torch.cond or torch.where"
+    fix = "fix: drop the tests that only skip work, or use torch.where, torch.cond or torch.while_loop"
     if not all(guard.is_on_values for guard in exploration.guards):
         fix += f"; for a loop over a size, {LOOP_ADVICE}"
     return "\n  ".join([*lines, fix])

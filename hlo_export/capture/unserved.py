@@ -7,7 +7,7 @@ from hlo_export.interface.coverage import Limit, format_dims, warn_about_sizes
 from hlo_export.interface.signature import Signature
 from lowering.ir import Module
 from shape_inference import Condition, DimRange, SizeEnv, all_of, eq, format_condition, negate, symbol
-from shape_inference.conditions import Junction, condition_names, ne
+from shape_inference.conditions import Junction, condition_names, le, ne
 from shape_inference.regions import Region
 
 Point = Mapping[str, int]
@@ -51,13 +51,19 @@ def unserved(
     return found
 
 
-def _plainly(condition: Condition, sizes: SizeEnv) -> Condition:
-    """A path's condition can be long and still rule out only a few values of one Dim."""
+def _plainly(condition: Condition, sizes: SizeEnv, point: Point | None) -> Condition:
+    """A condition on one Dim can be long, and still only set its minimum or rule out a few of its values."""
     names = condition_names(condition)
-    if not isinstance(condition, Junction) or len(names) != 1 or not names <= sizes.dims.keys():
+    if len(names) != 1 or not names <= sizes.dims.keys():
         return condition
-    dim = symbol(min(names))
-    failing = Region(SizeEnv(sizes.dims.values()), [negate(condition)]).values(dim, _MOST_LISTED)
+    (name,) = names
+    dim, declared = symbol(name), SizeEnv(sizes.dims.values())
+    broken = Region(declared, [negate(condition)])
+    if point is not None:
+        minimum = le(point[name] + 1, dim)
+        if broken.proves(negate(minimum)) and Region(declared, [condition]).proves(minimum):
+            return minimum
+    failing = broken.values(dim, _MOST_LISTED) if isinstance(condition, Junction) else None
     return all_of(*(ne(dim, value) for value in failing)) if failing else condition
 
 
@@ -65,7 +71,7 @@ def limit_of(constraint: Constraint, point: Point | None, module: Module) -> Lim
     """`module` has the Dims as they were declared."""
     if not condition_names(constraint.condition) <= module.sizes.examples.keys():
         return Limit(_ON_VALUES, constraint.origin, constraint.reason)
-    text = format_condition(_plainly(constraint.condition, module.sizes))
+    text = format_condition(_plainly(constraint.condition, module.sizes, point))
     if point is None:
         return Limit(text, constraint.origin, f"{_UNDECIDED}\n{constraint.reason}".strip())
     shapes = Signature.of(module).shapes_at(point)
