@@ -34,26 +34,35 @@ def export_to_stablehlo(
     verify: bool = False,
     trust_small_sizes: bool = False,
 ) -> Program:
-    """Export `model` to StableHLO, valid for every size that `dynamic_shapes` allows.
+    """Export a PyTorch model to a StableHLO program that serves every size that `dynamic_shapes` allows.
+
+    The model runs a few times during the export, and is left as it was. See docs/dynamic-shapes.md.
 
     Args:
-        model: a module, a method or a function. Or an ExportedProgram, which brings its inputs and shapes.
-        args, kwargs: example inputs. They may be left out where `dynamic_shapes` spells out every axis.
-        dynamic_shapes: as for `torch.export.export`.
-        dynamism: "polymorphic", "bounded" or "padded".
-        rules: lowerings or decompositions, by op, for this call only.
-        composites: by op or module class, the name of the `stablehlo.composite` that each call becomes, or a
-            pair of that name and its attributes.
-        custom_calls: likewise for `stablehlo.custom_call`. A list of ops or namespaces keeps their own names.
-        verify: compare the program with PyTorch across the ranges.
-        trust_small_sizes: let an ExportedProgram serve axes of size 0 and 1, at which it was never traced.
+        model: a module, a method or a function. Or an `ExportedProgram`, which brings its inputs and shapes.
+        args: example inputs, by position. They may be left out if `dynamic_shapes` spells out every axis.
+        kwargs: example inputs, by name.
+        dynamic_shapes: the axes that may vary, as for `torch.export.export`. For example,
+            `{"x": {0: Dim("batch", min=1, max=8)}}`. By default, every size is fixed.
+        dynamism: how the program handles sizes. "polymorphic" is compiled for each size that it meets.
+            "bounded" and "padded" are compiled once, for the largest. See docs/forms.md.
+        rules: by op, a function that computes it with other ops. It serves this export only.
+        composites: by op or module class, the name of a `stablehlo.composite` that keeps each call whole.
+            Or a pair of that name and its attributes. See docs/composites.md.
+        custom_calls: the same for `stablehlo.custom_call`. With a list of ops or namespaces in place of a
+            dict, the ops keep their own names.
+        verify: compare the program with PyTorch at sizes across the ranges, as `verify` does.
+        trust_small_sizes: let an `ExportedProgram` serve axes of size 0 and 1, at which it was never traced.
+
+    Returns:
+        A `Program`, which you can call, save or convert.
 
     Warns:
         SizeLimitWarning: some of the declared sizes are not served.
 
     Raises:
         CaptureError: the model cannot be traced for the declared sizes.
-        LoweringError: some ops cannot be converted; it lists them all.
+        LoweringError: some ops cannot be converted. It lists them all.
         VerificationError: `verify` found a mismatch.
     """
     check_dynamism(dynamism)
@@ -96,17 +105,21 @@ def export_methods(
     custom_calls: Mapping[Any, Any] | Iterable[Any] | None = None,
     verify: bool = False,
 ) -> Methods:
-    """Export several methods of `model`, which may then be called in any order, and share their state.
+    """Export several methods of a model, which may then be called in any order, and share their state.
 
-    The result is a dict of programs. It saves as one bundle, and converts to one file.
+    It warns and raises as `export_to_stablehlo` does. See docs/methods.md.
 
     Args:
         model: a module, or any other object.
-        methods: the example arguments of each, by its name: a tuple, or a dict of keyword arguments.
-            "forward" calls the module itself, and "encoder.step" is a method of a submodule.
-        kwargs, dynamic_shapes: by the name of a method, as for `export_to_stablehlo`.
-        dynamism, rules, composites, custom_calls: as for `export_to_stablehlo`.
-        verify: compare each with PyTorch across its ranges, and then all in mixed orders.
+        methods: the example inputs of each method, by its name: a tuple, or a dict of keyword arguments.
+            "forward" calls the module itself, with its hooks. "encoder.step" is a method of a submodule.
+        kwargs: more example inputs by name, for each method that has them.
+        dynamic_shapes: the axes that may vary, for each method that has any.
+        dynamism, rules, composites, custom_calls: as for `export_to_stablehlo`, for all the methods.
+        verify: compare each method with PyTorch across its ranges, and then all of them in mixed orders.
+
+    Returns:
+        `Methods`, a dict of programs that saves as one bundle and converts to one file.
     """
     check_dynamism(dynamism)
     if not isinstance(methods, Mapping) or not methods:

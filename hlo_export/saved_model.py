@@ -51,14 +51,13 @@ def to_saved_model(
     serving_key: str = SERVING,
     function_alias: str = "",
 ) -> None:
-    """Write a folder that TensorFlow alone loads, and serves at every size.
-
-    `program` may be whatever `load` takes, or several of those by signature name, such as `export_methods`
-    gives. The inputs and outputs are named as in its `.tflite` file.
+    """Write a folder that TensorFlow alone loads, and serves at every size. See docs/serving.md#savedmodel.
 
     Args:
+        program: a `Program`, or whatever `load` takes. Or a dict of those, by the name of their signature.
+        path: the folder to write.
         serving_key: the name of the signature, if there is one program.
-        function_alias: a name by which TensorFlow's tools find the function of the first.
+        function_alias: a name by which TensorFlow's tools find the function of the first program.
     """
     tf = optional("tensorflow", "tensorflow")
     programs = with_distinct_state(linked(as_programs(program, serving_key)))

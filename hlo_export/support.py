@@ -20,10 +20,14 @@ def check_support(
     composites: Mapping[Any, Any] | None = None,
     custom_calls: Mapping[Any, Any] | Iterable[Any] | None = None,
 ) -> list[Obstacle]:
-    """Every obstacle to `export_to_stablehlo` with these arguments; an empty list means that it converts.
+    """List all that would stop `export_to_stablehlo`, without raising an error or compiling anything.
 
-    Each has an `op`, a `reason`, a `fix` and a `location` in the model's source. A model that cannot be
-    traced gives one obstacle, whose `op` is empty. Nothing is compiled.
+    Args:
+        model, args, kwargs, dynamic_shapes, rules, composites, custom_calls: as for `export_to_stablehlo`.
+
+    Returns:
+        The obstacles, or an empty list if the model converts. Each has an `op`, a `reason`, a `fix` and a
+        `location` in the model's source. A model that cannot be traced gives one, whose `op` is empty.
     """
     try:
         export_to_stablehlo(

@@ -18,18 +18,20 @@ class Artifact(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def signature(self) -> Signature: ...
+    def signature(self) -> Signature:
+        """The `inputs`, `outputs` and `state`, with a `name`, `dtype` and `shape` each; and the `limits`."""
 
     @abc.abstractmethod
     def fresh(self) -> Self:
-        """The same artifact with its initial state. Calls to one do not change the other."""
+        """Return a twin with the initial state. Calls to one do not change the other."""
 
     @abc.abstractmethod
     def _execute(self, inputs: Sequence[Any]) -> Results[Any]:
         """Check the inputs, run, and keep the new state."""
 
     @abc.abstractmethod
-    def current_state(self) -> Mapping[str, np.ndarray]: ...
+    def current_state(self) -> Mapping[str, np.ndarray]:
+        """Return the state as NumPy arrays. This needs no torch."""
 
     @abc.abstractmethod
     def _replace_state(self, arrays: Mapping[str, np.ndarray]) -> None: ...
@@ -42,9 +44,11 @@ class Artifact(abc.ABC):
         """
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Tensors or arrays in, and tensors out, nested as in the PyTorch model.
+        """Run on tensors or arrays, and return tensors that are nested as in the PyTorch model.
 
-        Raises `ShapeError` for inputs that break the declared shapes.
+        Raises:
+            ShapeError: an input has a size, a rank or a dtype that was not declared.
+            InputError: an input has values on which PyTorch fails too, such as an index out of range.
         """
         outputs = self._outputs(inputs := self.signature.flatten(args, kwargs))
         if not (any(map(dtypes.is_jax_array, outputs[:1])) and any(map(dtypes.is_jax_array, inputs))):
@@ -55,7 +59,7 @@ class Artifact(abc.ABC):
         return nesting.unflatten(self.signature.calling.result, outputs)
 
     def run(self, *arrays: Any) -> list[np.ndarray]:
-        """An array for each of `signature.outputs`, from one for each of its `inputs`. It needs no torch."""
+        """Run without torch: take an array for each of `signature.inputs`, and return one for each output."""
         return list(map(np.asarray, self._outputs(arrays)))
 
     def _outputs(self, arrays: Sequence[Any]) -> list[Any]:
@@ -79,12 +83,13 @@ class Artifact(abc.ABC):
 
     @property
     def state(self) -> dict[str, Any]:
-        """A copy of the tensors that calls change."""
+        """A copy of the tensors that the model keeps from call to call, by name."""
         return {name: dtypes.to_torch(array.copy()) for name, array in self.current_state().items()}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state` gave, as tensors or arrays.
 
-        Raises `ShapeError`, and changes nothing, if a name, a shape or a dtype is wrong.
+        Raises:
+            ShapeError: a name, a shape or a dtype is wrong. Nothing is changed then.
         """
         self._replace_state(checked_state(state, self.current_state()))

@@ -26,18 +26,19 @@ Source: TypeAlias = "str | os.PathLike[str] | bytes | jax.export.Exported"
 
 
 def load(path: Source, *, dynamic_shapes: Any = None, dynamism: str | None = None) -> Any:
-    """Read a bundle that `Program.save` wrote, or StableHLO from any producer, and return a `Program`.
-
-    That may be bytecode, MLIR text, a `jax.export.Exported` or its serialised bytes, a path to any of those,
-    or a folder that torch_xla saved. It runs no code from the file and unpickles nothing.
-    A bundle of several methods gives `Methods`, as `export_methods` does.
+    """Read a saved program, or StableHLO from any other producer. This runs no code from the file.
 
     Args:
-        dynamic_shapes: names and bounds for the dynamic axes, with an entry for each input tensor.
-        dynamism: another form, as for `export_to_stablehlo`.
+        path: a bundle from `Program.save`, or a folder that torch_xla saved. Or bytecode, MLIR text or a
+            `jax.export.Exported`, each as it is or by the path of its file. See docs/importing.md.
+        dynamic_shapes: names and ranges for the dynamic axes, with an entry for each input tensor.
+        dynamism: another form than the saved one, as for `export_to_stablehlo`.
+
+    Returns:
+        A `Program`, or `Methods` for a bundle of several methods.
 
     Raises:
-        FormatError: the file is damaged.
+        FormatError: the file is missing, damaged or from a newer release.
         LoweringError: the module has ops that cannot be imported.
     """
     program: Program | Methods

@@ -15,7 +15,7 @@ from lowering.ir.names import distinct
 
 
 class Methods(dict[str, Program]):
-    """What `export_methods` gives: a program for each name. What one writes, the others read."""
+    """A dict with a `Program` for each method of a model. What one writes, the others read."""
 
     verification: Any = None  # the report of the last `verify`
 
@@ -33,19 +33,19 @@ class Methods(dict[str, Program]):
 
     @property
     def state(self) -> dict[str, Any]:
-        """A copy of the tensors that calls change."""
+        """As `Program.state`, for all the methods."""
         return self._first.state
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        """Go on from what `state` gave. Raises `ShapeError`, and changes nothing, if it does not fit."""
+        """As `Program.load_state`."""
         self._first.load_state(state)
 
     def reset_state(self, seed: int = 0) -> None:
-        """Return the state to its values at export, and restart the random ops from `seed`."""
+        """As `Program.reset_state`."""
         self._first.reset_state(seed)
 
     def fresh(self) -> "Methods":
-        """The same programs with their initial state. Calls to these do not change those."""
+        """Return twins with the initial state. Calls to these do not change those."""
         return Methods(with_fresh_state(self))
 
     def with_outputs(self, *names: str) -> "Methods":

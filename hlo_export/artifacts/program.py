@@ -57,7 +57,10 @@ class Recipe:
 
 
 class Program(Artifact):
-    """Made by `export_to_stablehlo` and `load`. Call it as you would call the model; it runs on XLA."""
+    """An exported model, from `export_to_stablehlo` or `load`. Call it as you would call the model.
+
+    It runs on XLA, on the device of its inputs, and may be called from several threads.
+    """
 
     def __init__(
         self,
@@ -171,17 +174,22 @@ class Program(Artifact):
 
     @property
     def compilations(self) -> int:
-        """How many times calls have compiled the program."""
+        """The number of times that calls have compiled the program."""
         return sum(runner.compilations for runner in self._runners.values())
 
     def reset_state(self, seed: int = 0) -> None:
-        """Return the buffers to their values at export, and restart the random ops from `seed`."""
+        """Return the state to its values at export, and restart the random ops from `seed`."""
         self.shared_state.reset(seed)
 
     def with_buckets(
         self, buckets: Mapping[str, Iterable[int]] | None = None, /, **more: Iterable[int]
     ) -> "Program":
-        """A bounded or padded program that runs at the smallest of these bounds that fits, by Dim name."""
+        """Return a bounded or padded program that pads each call only to the smallest bucket that fits it.
+
+        Args:
+            buckets: a list of sizes for each Dim, by its name. Each is compiled when it is first needed.
+            more: the same as keywords, as in `tokens=[32, 128]`.
+        """
         if self.dynamism == "polymorphic":
             raise ExportError('buckets need a program exported with dynamism="bounded" or "padded"')
         program = self.with_state(self.shared_state.for_variant())
@@ -191,15 +199,21 @@ class Program(Artifact):
         return program
 
     def with_outputs(self, *names: str) -> "Program":
-        """The program with only these outputs, and the work that they need. The others become None.
+        """Return the program with only these outputs, and the work that they need. The others become None.
 
-        A name is one of `signature.outputs`, or a field of the result, such as "hidden_states".
+        Args:
+            names: those of `signature.outputs`, or fields of the result, such as "hidden_states".
         """
         pruning.require_outputs([self.signature], names)
         return self.derived(lambda module: pruning.keep_outputs(module, names))
 
     def refine(self, *args: Any, **kwargs: Any) -> "Program":
-        """The static program for these inputs, or for these shapes, one for each input tensor."""
+        """Return the static program for one size.
+
+        Args:
+            args: inputs of that size, or a shape for each input tensor.
+            kwargs: inputs by name, or a value for each Dim, as in `batch=1`.
+        """
         signature = self.signature
         if not kwargs and len(args) == len(signature.inputs) and all(map(_is_shape_or_tensor, args)):
             dims = signature.solver.solve([getattr(x, "shape", x) for x in args])
@@ -214,26 +228,37 @@ class Program(Artifact):
         return self.derived(lambda module: Coverage().attached_to(refine(module, dims)))
 
     def text(self) -> str:
-        """Readable MLIR. The weights appear as the last arguments of `@main`, without their values."""
+        """Return readable MLIR. The weights are the last arguments of `@main`, without their values."""
         return to_text(self._form)
 
     def bytecode(
         self, *, target: str = DEFAULT_TARGET, inline_composites: bool = False, precision: str = "default"
     ) -> bytes:
-        """Portable bytecode for StableHLO version `target`, with the weights, names, nesting and bounds.
+        """Return portable StableHLO bytecode, with the weights, names, nesting and ranges.
 
-        `precision` is "default", "high" or "highest", for the model's products on a TPU or GPU.
+        Args:
+            target: the oldest version of StableHLO that must read it, from "0.9.0".
+            inline_composites: write each composite as the plain ops that it stands for. Targets below
+                "0.19.0" always do.
+            precision: "default", "high" or "highest", for the model's products on a TPU or a GPU.
         """
         self._require_unchanged()
         module = inline.inline_composites(self._form) if inline_composites else self._form
         return to_bytecode(module, target, precision=precision)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a bundle, a folder that `load` reads. The state is saved as it was at export."""
+        """Write a bundle: a folder that `load` reads without the model. It has the state as at export."""
         bundle.save(self.polymorphic, self.dynamism, path)
 
     def to_jax(self, *, platforms: Sequence[str] | None = None, precision: str = "default") -> Any:
-        """A `jax.export.Exported` that is called as `bytecode()` is, by default on any platform."""
+        """Return a `jax.export.Exported`, which takes what docs/format.md#calling-convention lists.
+
+        It has no gradient, its Dims start at 1, and 64-bit types need `jax.enable_x64`.
+
+        Args:
+            platforms: JAX's names for those that it runs on. By default, CPUs, GPUs and TPUs.
+            precision: as for `bytecode`.
+        """
         from hlo_export.runtime.xla.to_jax import PLATFORMS, exported
 
         self._require_unchanged()

@@ -36,6 +36,10 @@ class StableHLOCompositeBuilder:
     """Makes the ops between `mark_inputs` and `mark_outputs` one `stablehlo.composite`.
 
     Call each once, and go on with the tensors that it returns. In eager PyTorch they do nothing.
+
+    Args:
+        name: that of the composite, with a namespace, as in "acme.attention".
+        attr: its attributes, by name.
     """
 
     def __init__(self, name: str, attr: Mapping[str, Any] | None = None) -> None:
@@ -44,9 +48,11 @@ class StableHLOCompositeBuilder:
         self.id = _new_id()
 
     def mark_inputs(self, *tensors: torch.Tensor) -> Any:
+        """Return the tensors, marked as the operands of the composite."""
         return self._marked(tensors, is_input=True, attributes=None)
 
     def mark_outputs(self, *tensors: torch.Tensor) -> Any:
+        """Return the tensors, marked as the results of the composite."""
         return self._marked(tensors, is_input=False, attributes=_encoded(self.name, self.attr or {}))
 
     def _marked(self, tensors: tuple[torch.Tensor, ...], is_input: bool, attributes: str | None) -> Any:

@@ -11,9 +11,10 @@ _SEEN: dict[Obstacle, None] = {}
 
 
 def fallbacks() -> list[Obstacle]:
-    """The ops that `torch.compile(backend="stablehlo")` has left to eager since `torch.compiler.reset()`.
+    """List the ops that `torch.compile(backend="stablehlo")` has left to eager PyTorch.
 
-    Each has an `op`, a `reason` and a `location` in the model's source.
+    Returns:
+        Obstacles, as `check_support` gives them, since the last `torch.compiler.reset()`.
     """
     return list(_SEEN)
 

@@ -41,7 +41,7 @@ class Location:
 
 
 class Unsupported(ExportError):
-    """Raised by a rule that cannot handle its arguments. The caller adds the op and the line."""
+    """For a function in `rules=` to raise, with a reason and a fix. The export adds the op and the line."""
 
     def __init__(self, reason: str, fix: str = "") -> None:
         super().__init__(reason)

@@ -39,7 +39,12 @@ _NO_GRIDS = PortGrids((), ())
 
 
 class TFLiteModel(Artifact):
-    """One .tflite file on LiteRT. `model[name]` picks one of its signatures; the default is the first."""
+    """One `.tflite` file on LiteRT, from `to_tflite` or `TFLiteModel.load`. Call it as you would the model.
+
+    It has `run`, `signature`, `state`, `current_state`, `load_state` and `fresh`, as a `Program` does. It
+    checks its inputs, pads and crops where the file needs that, and keeps the state. Threads take turns.
+    Neither `load` nor `run` imports torch or JAX.
+    """
 
     def __init__(
         self,
@@ -79,9 +84,16 @@ class TFLiteModel(Artifact):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, threads: int = 1, accelerator: str = "cpu") -> TFLiteModel:
-        """Read a file that `save` wrote. Raises `FormatError` if the model in it has changed.
+        """Read a file that `save` wrote.
 
-        With `accelerator="gpu"`, every op runs on the GPU, or else this raises `ExportError`.
+        Args:
+            path: that of the file.
+            threads: how many the CPU's kernels may use.
+            accelerator: "cpu", or "gpu" for a file with that target.
+
+        Raises:
+            FormatError: the file is truncated, altered or from a newer release.
+            ExportError: the GPU was asked for, but cannot run every op.
         """
         packages.schema()
         file = StoredFile.read(path)
@@ -99,6 +111,7 @@ class TFLiteModel(Artifact):
 
     @property
     def signatures(self) -> dict[str, Signature]:
+        """The `signature` of each of the file's entry points, by name."""
         return dict(self._outward)
 
     @property
@@ -121,14 +134,16 @@ class TFLiteModel(Artifact):
 
     @property
     def input_names(self) -> list[str]:
-        """The names in the file, in the order of the model's tensor inputs."""
+        """The names of the inputs in the file, in the order that `run` takes them."""
         return self._ports[self._selected].parameters(self._names[self._selected][0]).inputs
 
     @property
     def output_names(self) -> list[str]:
+        """The names of the outputs in the file, in the order that `run` returns them."""
         return self._ports[self._selected].results(self._names[self._selected][1]).outputs
 
     def __getitem__(self, name: str) -> TFLiteModel:
+        """Return the model that calls this signature. Without one, a call goes to the first."""
         if name not in self._names:
             raise ExportError(
                 f"there is no signature {name!r}; the file has {', '.join(map(repr, self._names))}"
@@ -172,7 +187,7 @@ class TFLiteModel(Artifact):
         return self.description.grids.get(self._selected, _NO_GRIDS)
 
     def reset_state(self) -> None:
-        """Put the mutated buffers and random seeds of every signature back to their values at export."""
+        """Return the state and the random seeds of every signature to their values at export."""
         with self._lock:
             self._state.update(self.description.initial_states())
             if self.description.accessors:
@@ -195,6 +210,10 @@ class TFLiteModel(Artifact):
         self._runner = Runner(build, self.file.name)
 
     def report(self) -> Report:
+        """Return the file's size, its ops, those that XNNPACK does not take, and what quantisation cost.
+
+        Print the report, or call its `to_json()`.
+        """
         with self._lock:
             runner = self._runner
             delegation = report.delegation(runner.nodes()) if isinstance(runner, Runner) else (1, {}, {})
