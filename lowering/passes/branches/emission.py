@@ -20,6 +20,8 @@ from shape_inference import (
     Size,
     SizeEnv,
     all_of,
+    any_of,
+    eq,
     is_static,
     le,
     maximum,
@@ -174,6 +176,15 @@ class _Emitter(Rewriter):
     def _nonnegative(self, shape: Shape) -> Shape:
         return tuple(size if self.region.proves(le(0, size)) else maximum(size, 0) for size in shape)
 
+    def _zeros_where_unbound(self, test: Condition) -> list[Condition]:
+        """A size that depends on values is 0 where it is not bound, so a test of it can imply that guard."""
+        names = condition_names(test)
+        return [
+            any_of(when, eq(symbol(op.attributes["name"]), 0))
+            for op, when in self.when.items()
+            if op.name == "bind_size" and op.attributes["name"] in names
+        ]
+
     def _stand_ins(self, ops: Sequence[Op], test: Condition) -> dict[str, Size]:
         """Return replacements for Dims that make `ops` well formed at every size.
 
@@ -186,7 +197,7 @@ class _Emitter(Rewriter):
         constraints = [constraint for constraint in trial.constraints if not self.region.proves(constraint)]
         if not constraints:
             return {}
-        inside = self.region.given(test)
+        inside = self.region.given(test, *self._zeros_where_unbound(test))
         unproved = [constraint for constraint in constraints if not inside.proves(constraint)]
         # The graph checks a constraint on values when it runs, but nothing checks one on the Dims.
         is_sound = all(self.b.sizes.depends_on_values(condition_names(constraint)) for constraint in unproved)
