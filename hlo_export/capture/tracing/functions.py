@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from hlo_export.capture import gradients
 from hlo_export.capture.internals import shape_as_tensor
-from hlo_export.capture.tracing import factorisations, foreach, memory
+from hlo_export.capture.tracing import batching, factorisations, foreach, memory
 from hlo_export.capture.tracing.indexing import get_item, set_item
 from hlo_export.capture.tracing.literals import is_symbolic, tensor_from
 from hlo_export.capture.tracing.numbers import as_float
@@ -28,7 +28,11 @@ if TYPE_CHECKING:
     from hlo_export.capture.tracing.tracer import Tracer
 
 # `substitute(tracer, *args, **kwargs)` may return NotImplemented, to let the function itself run.
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {**foreach.SUBSTITUTES, **factorisations.SUBSTITUTES}
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **batching.SUBSTITUTES,
+    **foreach.SUBSTITUTES,
+    **factorisations.SUBSTITUTES,
+}
 
 
 def _substitutes(*functions: Any) -> Callable[[Any], Any]:

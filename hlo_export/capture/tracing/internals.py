@@ -14,6 +14,11 @@ def is_transformed(x: Any) -> bool:
     return type(x) is torch.Tensor and torch._C._functorch.is_functorch_wrapped_tensor(x)
 
 
+def is_batched(x: Any) -> bool:
+    """Whether the innermost transform of `x` is `torch.vmap`."""
+    return is_transformed(x) and torch._C._functorch.is_batchedtensor(x)
+
+
 def needs_pytorch(x: Any) -> bool:
     """Whether autograd or `torch.vmap` must see each call on `x`, so that none may be replaced."""
     return torch.is_tensor(x) and (is_transformed(x) or (x.requires_grad and torch.is_grad_enabled()))

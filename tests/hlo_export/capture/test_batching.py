@@ -44,6 +44,15 @@ def with_slopes(query, key):
     )
 
 
+def layers(x):
+    kernel = SLOPES.outer(SLOPES + 1)[..., None].expand(4, 4, 3)
+    return F.group_norm(F.conv1d(F.conv1d(x, kernel, SLOPES, padding=1)[None], kernel, padding=1), 2, eps=0.1)
+
+
+def joined(x, y):
+    return torch.cat([y, x, y]), torch.stack([x, -x], -2)
+
+
 CASES = {
     "mask_by_lookups": Case(mask_by_lookups, i64(BATCH, TOKENS, high=3)),
     "numbers": Case(
@@ -53,6 +62,8 @@ CASES = {
         lambda x, i: torch.vmap(lambda row, j: row[j])(x, i), f32(TOKENS, KEYS), i64(TOKENS, high=2)
     ),
     "layers": Case(lambda x: torch.vmap(lambda a: F.layer_norm(a, [4]) @ SLOPES)(x), f32(BATCH, TOKENS, 4)),
+    "nested_layers": Case(lambda x: torch.vmap(torch.vmap(layers), 1)(x), f32(BATCH, KEYS, 4, TOKENS)),
+    "joined": Case(lambda x, y: torch.vmap(joined, (0, None))(x, y), f32(BATCH, TOKENS, 4), f32(KEYS, 4)),
     "window": Case(in_a_window, f32(1, 4, TOKENS, 16), f32(1, 2, TOKENS, 16)),
     "documents": Case(within_documents, f32(BATCH, 2, TOKENS, 16), i64(BATCH, TOKENS, high=3)),
     "slopes": Case(with_slopes, f32(BATCH, 4, TOKENS, 16), f32(BATCH, 4, KEYS, 16)),
