@@ -9,6 +9,7 @@ import torch
 
 from hlo_export.capture.declarations import Declaration
 from hlo_export.capture.roots import Root, named_modules
+from hlo_export.capture.torchscript.internals import core_of, methods_of
 from hlo_export.capture.tracing.guards import Constraint
 from hlo_export.errors import CaptureError, SizeLimitWarning
 from lowering.ir import Location
@@ -93,7 +94,8 @@ def warn_of_fixed_axis(where: str, size: int, cause: Requirement) -> None:
 
 def _reads_training(module: torch.nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
-        graph = getattr(getattr(module, "forward", None), "graph", None)
+        forward = methods_of(core_of(module)).get("forward")
+        graph = forward and forward.graph
         reads = [] if graph is None else graph.findAllNodes("prim::GetAttr")
         return any(node.s("name") == "training" for node in reads)
     return "training" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
