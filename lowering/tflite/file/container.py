@@ -194,7 +194,7 @@ def verify(contents: bytes | mmap.mmap, name: str) -> None:
         if checksum != zlib.crc32(memoryview(contents)[:length]):
             raise FormatError(f"{name} is damaged: its checksum does not match")
         if end < len(contents) and not files:
-            raise FormatError(f"{name} is damaged: what follows the model is no whole zip archive")
+            raise ForeignFile(f"{name} is damaged: what follows the model is no whole zip archive")
         return
     is_whole = _is_whole_after_repacking(contents, has_archive=bool(files))
     if is_whole is None and contents[-len(_MARK) :] != _MARK:
