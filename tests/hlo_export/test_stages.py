@@ -56,7 +56,13 @@ def test_the_paths_and_each_graph_on_the_way_to_xla_are_dumped(dumps):
     assert f"= tanh %0 : f32[n]  # test_stages.py:{line + 1}" in (dumps / "0003-program.txt").read_text()
 
 
-@pytest.mark.parametrize("target", [*targets.TARGETS.values(), targets.LITERT_TORCH], ids=lambda t: t.name)
+# MediaPipe's takes only the programs of tasks.
+TARGETS = [
+    each for each in (*targets.TARGETS.values(), targets.LITERT_TORCH) if each is not targets.MEDIAPIPE
+]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda t: t.name)
 def test_a_derived_target_runs_the_passes_that_it_lists_and_guards_memory(target, dumps):
     case = Case(torch.nn.Linear(4, 4), f32(2, 4))
     derived = dataclasses.replace(target, name="mine", profile=dataclasses.replace(target.profile))

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
@@ -42,10 +41,6 @@ def around_cube(x):
     return cube(x.sin() + 1).flatten()[1:].tanh() * x.shape[0] + x.exp().flatten()[1:]
 
 
-def resized(image):
-    return F.interpolate(image, size=(5, 7), mode="bilinear", antialias=True)
-
-
 def fallen():
     return [obstacle.op for obstacle in hlo_export.fallbacks()]
 
@@ -79,14 +74,12 @@ def test_the_pieces_are_as_large_as_can_be(monkeypatch):
 
 
 def test_an_op_is_refused_for_its_arguments_only():
-    image = torch.randint(256, (1, 3, 9, 9), dtype=torch.uint8)
+    def function(x):
+        return torch.linalg.svd(x).U + 1, torch.linalg.svdvals(x * 2)
 
-    def function(image):
-        return resized(image // 2) + 1, resized(image / 255)
-
-    assert_matches(compiled(function, fallback=True)(image), function(image))
+    assert_matches(compiled(function, fallback=True)(x := torch.rand(3, 3)), function(x))
     (obstacle,) = hlo_export.fallbacks()
-    assert "bilinear" in obstacle.op and "integers" in obstacle.reason
+    assert "svd" in obstacle.op and "signs" in obstacle.reason
 
 
 def test_an_op_is_refused_for_its_dtype():
@@ -160,14 +153,10 @@ def test_a_rule_spares_the_fallback():
 
 
 def test_check_support_lists_every_obstacle():
-    model = Function(lambda x, image: (cube(x).sum() + cube_slope(x), resized(image)))
-    inputs = torch.randn(4), torch.ones(1, 3, 9, 9, dtype=torch.uint8)
+    model = Function(lambda x, matrix: (cube(x).sum() + cube_slope(x), torch.linalg.eig(matrix)[1]))
+    inputs = torch.randn(4), torch.eye(3)
     found = hlo_export.check_support(model, inputs, dynamic_shapes=(({0: Dim("n", max=9)}, None),))
-    assert [obstacle.op.split(".")[1] for obstacle in found] == [
-        "cube",
-        "cube_slope",
-        "_upsample_bilinear2d_aa",
-    ]
+    assert [obstacle.op.split(".")[1] for obstacle in found] == ["cube", "cube_slope", "linalg_eig"]
     assert all(obstacle.location.file == __file__ and obstacle.fix for obstacle in found)
 
 
