@@ -244,6 +244,10 @@ class Builder:
         self.append("bind_size", [value], {"name": dim.name}, [])
         return self._bound[value]
 
+    @property
+    def bound_sizes(self) -> Mapping[Tensor, Size]:
+        return self._bound
+
     def known_size(self, value: Tensor) -> Size | None:
         """The symbol that the scalar `value` was bound to, if any."""
         return self._bound.get(self.convert(value, INT64))

@@ -10,7 +10,7 @@ from ai_edge_litert.compiled_model import CompiledModel
 from torch import nn
 from torch.export import Dim
 
-from hlo_export import TFLiteModel, to_tflite
+from hlo_export import TFLiteModel, export_to_stablehlo, to_tflite
 from hlo_export.tflite import LateShapeWarning
 from tests.harness import Case, assert_matches, bare_litert, f32
 
@@ -135,3 +135,15 @@ def test_a_quantised_file(function, mode):
     assert bool(file.report().late_shape) == (function is counted)
     (x,) = case.inputs_at("max")
     assert abs(len(file(x)) - len(model(x))) <= 5
+
+
+def test_a_range_from_a_value_has_a_known_length():
+    class Positions(nn.Module):
+        def forward(self, x, start):
+            first, second = start
+            return x + torch.arange(first, first + len(x)), torch.arange(int(second), second + 2)
+
+    start = torch.tensor([-3, 4])
+    program = export_to_stablehlo(Positions().eval(), (INPUTS[0], start), dynamic_shapes=({0: LENGTH}, None))
+    for x in INPUTS:
+        torch.testing.assert_close(to_tflite(program)(x, start + len(x)), Positions()(x, start + len(x)))

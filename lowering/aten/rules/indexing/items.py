@@ -36,7 +36,19 @@ def item(b: Builder, x: Tensor) -> Any:
         return size
     if b.in_region:
         return RuntimeScalar(int, lambda b, real: b.convert(x, torch.int64))
+    for other, size in b.bound_sizes.items():  # so that `arange(start, start + n)` has the length n
+        if (offset := _offset(b, x, other)) is not None:
+            return canonical(size + offset)
+        if (offset := _offset(b, other, x)) is not None:
+            return canonical(size - offset)
     return b.known_size(x) or b.bind_size(x, DimRange(b.sizes.fresh_name("item"), None, None))
+
+
+def _offset(b: Builder, x: Tensor, base: Tensor) -> Size | None:
+    """Return the size that was added to `base` to give `x`."""
+    op = x.made_by("add")
+    others = [each for each in op.operands if each is not base] if op else []
+    return size_in(b.sizes, others[0]) if len(others) == 1 else None
 
 
 def assume(b: Builder, condition: Condition) -> None:
