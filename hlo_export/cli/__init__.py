@@ -368,6 +368,9 @@ def verify() -> None:
 @click.option(
     "--task", type=click.Choice(["transcribe", "translate"], case_sensitive=False), help="For speech."
 )
+@click.option(
+    "--timestamps", "return_timestamps", is_flag=True, help="Print each segment of speech with its times."
+)
 def generate() -> None:
     """Answer a prompt, or transcribe a sound file.
 

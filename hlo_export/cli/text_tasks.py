@@ -1,7 +1,6 @@
 """`export --task generation` and `--task embedding`."""
 
 import contextlib
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from hlo_export.artifacts.program import Program
 from hlo_export.cli.embedding import Embedder, longest_text
 from hlo_export.cli.sources import LoadedModel, TensorsOnly
 from hlo_export.errors import ExportError
-from hlo_export.generation import contract, lengths
+from hlo_export.generation import contract, lengths, packed
 from hlo_export.interface.formats import user_path
 from hlo_export.interface.task import EMBEDDING, Task
 from hlo_export.tasks import media, texts
@@ -53,16 +52,8 @@ def with_tokenizer(
     programs: Mapping[str, Program], loaded: LoadedModel, processor: Any
 ) -> dict[str, Program]:
     """So that `hlo-export generate` needs nothing but the artifact."""
-    backend = getattr(getattr(processor, "tokenizer", processor), "backend_tokenizer", None)
-    if backend:  # an app that reads tokenizer.json would obey what the last call left there
-        backend.no_truncation()
-        backend.no_padding()
-    with tempfile.TemporaryDirectory() as temporary:
-        processor.save_pretrained(temporary)
-        _stock(loaded).generation_config.to_json_file(Path(temporary) / "generation_config.json")
-        files = {file.name: file.read_bytes() for file in sorted(Path(temporary).iterdir()) if file.is_file()}
     decode = programs[contract.DECODE]
-    notes = contract.Notes.of(decode.signature).with_files(files)
+    notes = contract.Notes.of(decode.signature).with_files(packed.files_of(processor, _stock(loaded)))
     return {**programs, contract.DECODE: Program(notes.attached_to(decode.polymorphic), origin=decode.origin)}
 
 

@@ -12,6 +12,7 @@ from hlo_export.conversion.draft import Draft
 from hlo_export.conversion.samples import Feed
 from hlo_export.conversion.unit import Target, Unit
 from hlo_export.errors import ExportError
+from hlo_export.interface.signature import FEATURES
 from lowering.ir import LoweringError, Obstacle
 from lowering.ir.printing import format_name
 from lowering.ir.stages import run_passes
@@ -89,6 +90,8 @@ def quantize_draft(
     first = next(iter(units.values()))  # all have the same target and options
     target, mode = first.target, first.options.mode
     kept = _nodes_named(draft, first.options.keep_float)
+    if FEATURES in draft.entries and any(unit.signature.generation for unit in units.values()):
+        kept |= set(_nodes(draft.entries[FEATURES].main))  # rounding would drown a spectrogram's quiet parts
     rounds_dynamically = any(unit.rounds_dynamically for unit in units.values())
     mains = {}
     layers = []

@@ -15,6 +15,19 @@ ENCODE, PREFILL, DECODE = "encode", "prefill", "decode"
 TOKENS, POSITIONS, MASK, LOGITS, SOURCE = "tokens", "input_pos", "mask", "logits", "source"
 TEXT_LENGTH = "text_length"  # an input only where the rotary factors depend on it
 NEW, CAPACITY, SOURCE_LENGTH = "new", "capacity", "source_length"  # the Dims
+SAMPLES, UNCLIPPED = "samples", "unclipped"  # ports of the program that computes a spectrogram
+SOUND_LENGTH = "sound_length"  # the Dim of a source of samples or frames
+
+
+@dataclasses.dataclass(frozen=True)
+class Sound:
+    """How a model for speech takes samples."""
+
+    rate: int
+    least: int  # in one call
+    most: int
+    frame: int  # in one step of the encoder's source
+    hop: int  # between two such steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +41,7 @@ class Notes:
     binary_files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the same, in base64
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # from its generation_config
     restart: int | None = None  # once a text is longer, its cache is computed anew
+    sound: Sound | None = None
 
     @classmethod
     def of(cls, signature: Signature) -> "Notes":
@@ -39,7 +53,8 @@ class Notes:
             files, binary_files = dict(data["files"]), dict(data.get("binary_files", {}))
             settings = data.get("settings", json.loads(files.get("generation_config.json", "{}")))
             restart = int(data["restart"]) if data.get("restart") else None
-            return cls(int(data["max_length"]), stop, start, files, binary_files, obeyed(settings), restart)
+            notes = cls(int(data["max_length"]), stop, start, files, binary_files, obeyed(settings), restart)
+            return dataclasses.replace(notes, sound=Sound(**data["sound"])) if data.get("sound") else notes
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise FormatError(f"the notes for generation are malformed: {error!r}") from error
 

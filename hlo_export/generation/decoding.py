@@ -9,7 +9,7 @@ import numpy as np
 from hlo_export.artifacts.artifact import Artifact
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.errors import ExportError, InputError
-from hlo_export.generation import contract, whisper
+from hlo_export.generation import contract, recordings, whisper
 from hlo_export.generation import settings as known
 from hlo_export.generation.contract import (
     CAPACITY,
@@ -17,6 +17,7 @@ from hlo_export.generation.contract import (
     MASK,
     NEW,
     POSITIONS,
+    SOUND_LENGTH,
     SOURCE_LENGTH,
     TEXT_LENGTH,
     TOKENS,
@@ -55,7 +56,8 @@ def generate(
         artifact: the programs from `export_for_generation`, the `TFLiteModel` made from them, or a path.
         prompt: token ids, of shape (length,) or (1, length). For an encoder-decoder they are the decoder's,
             and None stands for its start token, with Whisper's language and task.
-        source: what the encoder takes: token ids, or Whisper's spectrogram.
+        source: what the encoder takes: token ids, or a sound's samples or spectrogram. A sound that takes
+            several windows gives the tokens of all, without their stop tokens.
         max_new_tokens: by default the checkpoint's limit, or as many as fit.
         stop: the tokens that end the result, as its last. By default, the model's end tokens.
         temperature, top_k, top_p, seed: any of the first three asks for sampling, but a temperature of 0
@@ -69,14 +71,39 @@ def generate(
     named = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     named["suppress_tokens"] = None if suppress is None else list(map(int, suppress))  # type: ignore[assignment]
     given = {name: value for name, value in named.items() if value is not None}
-    settings, session = known.overridden(notes.settings, given | settings), Session(steps, source)
-    if prompt is not None:
-        text = _token_ids("prompt", prompt)[0].tolist()
-    elif whisper.is_whisper(settings):
-        text = whisper.prompt_for(settings, notes.start, lambda: session.logits_after(notes.start))
-        session.clear()
+    settings, is_tensor = (
+        known.overridden(notes.settings, given | settings),
+        any(map(dtypes.is_torch_tensor, (prompt, source))),
+    )
+    whisper.require_fit(settings)
+    stop = notes.stop if stop is None else stop
+    ends = set(map(int, stop if isinstance(stop, Iterable) else [stop]))
+    if prompt is None and recordings.needs_windows(steps, notes, settings, source):
+        from hlo_export.generation.transcription import Transcriber  # it builds on this module
+
+        segments = Transcriber(steps, settings, max_new_tokens, ends, seed, stream).segments(source)
+        new = [token for segment in segments for token in segment.tokens]
     else:
-        text = _token_ids("prompt", notes.start)[0].tolist()
+        session = Session(steps, recordings.source_for(steps, notes, source))
+        if prompt is None and whisper.is_whisper(settings):
+            prompt = whisper.prompt_for(settings, notes.start, session)
+        text = _token_ids("prompt", notes.start if prompt is None else prompt)[0].tolist()
+        new = continuation(session, notes, text, settings, max_new_tokens, ends, seed, stream)
+    result = np.array([new], np.int64)
+    return dtypes.to_torch(result) if is_tensor else result
+
+
+def continuation(
+    session: "Session",
+    notes: Notes,
+    prompt: Sequence[int],
+    settings: Mapping[str, Any],
+    max_new_tokens: int | None,
+    ends: set[int],
+    seed: int | None,
+    stream: Callable[[int], Any] | None,
+) -> list[int]:
+    text = list(prompt)
     if max_new_tokens is None:
         max_new_tokens = known.count_for(settings, len(text), max(notes.max_length - len(text), 1))
     if not isinstance(max_new_tokens, int | np.integer) or max_new_tokens < 0:
@@ -86,16 +113,13 @@ def generate(
             f"{len(text)} tokens and {max_new_tokens} new ones pass the max_length of {notes.max_length}\n"
             "  fix: ask for fewer, or export with a larger max_length"
         )
-    stop = notes.stop if stop is None else stop
-    ends = set(map(int, stop if isinstance(stop, Iterable) else [stop]))
     pick, new = picker(settings, text, int(max_new_tokens), ends, session.source_ids, seed), list[int]()
     while len(new) < max_new_tokens and ends.isdisjoint(new[-1:]):
         new.append(pick(session.logits_after(text), text))
         text.append(new[-1])
         if stream:
             stream(new[-1])
-    result = np.array([new], np.int64)
-    return dtypes.to_torch(result) if any(map(dtypes.is_torch_tensor, (prompt, source))) else result
+    return new
 
 
 def steps_of(artifact: Any) -> Mapping[str, Artifact]:
@@ -161,8 +185,10 @@ class Session:
             array = dtypes.to_array(dtypes.to_numpy(source), spec.element)
         else:
             array = self.source_ids = _token_ids("source", source)
-            self._buckets[SOURCE_LENGTH] = _bucket(array.shape[1])
-        return encode.run_in_place({spec.name: array}, self._buckets)
+        buckets = dict.fromkeys((SOURCE_LENGTH, SOUND_LENGTH), _bucket(max(array.shape[1:2], default=1)))
+        crossed = encode.run_in_place({spec.name: array}, buckets)
+        self._buckets[SOURCE_LENGTH] = _bucket(next(iter(crossed.values())).shape[2])
+        return crossed
 
     def _make_room(self, rows: int) -> None:
         if rows <= self._capacity or CAPACITY not in self._dims:

@@ -38,15 +38,22 @@ _BY_HAND = "  fix: export it with export_to_stablehlo, and pass its cache in and
 
 
 def export_for_generation(
-    model: Any, *, max_length: int, max_source_length: int | None = None, text_only: bool = False
+    model: Any,
+    *,
+    max_length: int,
+    max_source_length: int | None = None,
+    text_only: bool = False,
+    processor: Any = None,
 ) -> dict[str, Program]:
-    """The programs "prefill", "decode" and, for an encoder-decoder, "encode".
+    """The programs "prefill", "decode" and, for an encoder-decoder, "encode". Speech also gets "features".
 
     Args:
         model: a `transformers` model with a language-model head, or a `PeftModel` of one.
         max_length: the most tokens of a prompt and its continuation together.
-        max_source_length: the most tokens that an encoder of text takes. By default, as many as it can.
+        max_source_length: the most tokens, samples or frames that an encoder takes. By default, as many
+            tokens as it can, or a minute of sound.
         text_only: leave out the parts that read pictures or sound. Otherwise a model with any is refused.
+        processor: for speech, with the feature extractor and the tokenizer. By default the checkpoint's.
 
     Raises:
         CaptureError: the model's cache is of a kind that is not covered.
@@ -54,7 +61,7 @@ def export_for_generation(
     transformers = optional("transformers", "generation")
     if not hasattr(getattr(transformers, "cache_utils", None), "DummyLayer"):
         raise ExportError(f"transformers is {transformers.__version__}: pip install 'transformers>=5.27'")
-    from hlo_export.generation import caches, steps
+    from hlo_export.generation import caches, speech_models, steps
 
     model = merged(model)
     if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
@@ -79,6 +86,14 @@ def export_for_generation(
         ) from error
 
     capacity = Dim(CAPACITY, min=1, max=stock.most_rows)
+    stop, start = special_tokens(model)
+    notes = Notes(max_length, stop, start, settings=settings.of_model(model), restart=restart)
+    programs: dict[str, Program] = {}
+    if source is not None:
+        if speech_models.hears(model):
+            programs, notes = speech_models.with_features(notes, model, processor, source, source_dim)
+        programs[contract.ENCODE] = export_to_stablehlo(encode, (source,), dynamic_shapes=({1: source_dim},))
+        source_dim = speech_models.encoded_dim(programs[contract.ENCODE]) or source_dim
 
     def exported(step: torch.nn.Module, count: int, new: Any) -> Program:
         shapes = {TOKENS: {1: new}, POSITIONS: {0: new}}
@@ -94,16 +109,12 @@ def export_for_generation(
         module = dataclasses.replace(coverage, limits=limits).attached_to(program.polymorphic)
         return Program(notes.attached_to(module) if step is decode else module, origin=program.origin)
 
-    stop, start = special_tokens(model)
-    notes = Notes(max_length, stop, start, settings=settings.of_model(model), restart=restart)
     new = Dim(NEW, min=1, max=max_length)
-    programs = {
+    return {
         contract.PREFILL: exported(prefill, 2, new) if takes_chunks else exported(prefill, 1, None),
         contract.DECODE: exported(decode, 1, None),
+        **programs,
     }
-    if source is not None:
-        programs[contract.ENCODE] = export_to_stablehlo(encode, (source,), dynamic_shapes=({1: source_dim},))
-    return programs
 
 
 def _require_text_only(model: Any) -> None:
@@ -124,6 +135,8 @@ def _require_length(name: str, length: Any, most: int | None) -> None:
 
 def source_of(model: Any, given: int | None, max_length: int) -> tuple[torch.Tensor | None, Any]:
     """An example of what the encoder takes, and the Dim of its length."""
+    from hlo_export.generation import speech_models  # it imports transformers
+
     config, generator = model.config, torch.Generator().manual_seed(0)
     if not config.is_encoder_decoder:
         return None, None
@@ -135,12 +148,12 @@ def source_of(model: Any, given: int | None, max_length: int) -> tuple[torch.Ten
             model.get_input_embeddings().num_embeddings, (1, min(5, length)), generator=generator
         )
         return ids.int(), Dim(SOURCE_LENGTH, min=1, max=length)
-    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        shape = 1, config.num_mel_bins, 2 * config.max_source_positions
-        return torch.randn(shape, generator=generator).to(model.dtype), None
+    if speech_models.hears(model):
+        _require_length("max_source_length", 2 if given is None else given, None)
+        return speech_models.source_of(model, given)
     raise CaptureError(
         f"{type(model).__name__} is not covered for generation: its encoder takes {model.main_input_name}, "
-        f"not tokens or Whisper's spectrogram\n{_BY_HAND}"
+        f"not tokens or sound\n{_BY_HAND}"
     )
 
 

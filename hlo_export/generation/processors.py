@@ -1,5 +1,6 @@
 """Picking tokens with transformers' own logits processors, in the order that its `generate` applies them."""
 
+import types
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ class Processed:
             given.pop("min_length", None)
         if source is None:
             given = {name: value for name, value in given.items() if not name.startswith("encoder_")}
-        makers = _makers(given, len(prompt), count, sorted(stop), source)
+        makers = _makers({**settings, **given}, len(prompt), count, sorted(stop), source)
         try:
             self._processors = [make(given[name]) for name, make in makers.items() if name in given]
         except (ValueError, TypeError) as error:
@@ -69,6 +70,7 @@ def _makers(
         "exponential_decay_length_penalty": lambda x: hf.ExponentialDecayLengthPenalty(x, stop, start),
         "suppress_tokens": hf.SuppressTokensLogitsProcessor,
         "begin_suppress_tokens": lambda x: hf.SuppressTokensAtBeginLogitsProcessor(x, first_free),
+        "return_timestamps": lambda _: _timestamp_rules(given, start, stop),
         "temperature": lambda x: hf.TemperatureLogitsWarper(float(x)),
         "top_h": hf.TopHLogitsWarper,
         "top_k": lambda x: hf.TopKLogitsWarper(int(x)),
@@ -81,3 +83,8 @@ def _makers(
     for name in () if stop else ("min_length", "min_new_tokens", "exponential_decay_length_penalty"):
         del makers[name]  # they act on the stop tokens alone
     return makers
+
+
+def _timestamp_rules(settings: Mapping[str, Any], start: int, stop: list[int]) -> Any:
+    config = types.SimpleNamespace(**settings, eos_token_id=min(stop, default=0), bos_token_id=0)
+    return hf.WhisperTimeStampLogitsProcessor(config, start)  # type: ignore[arg-type]

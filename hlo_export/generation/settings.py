@@ -33,17 +33,18 @@ SCORING: Mapping[str, Any] = {
     "exponential_decay_length_penalty": None,
     "suppress_tokens": [],
     "begin_suppress_tokens": [],
+    "return_timestamps": False,
 }
 _LENGTHS = ("max_length", "max_new_tokens")
 _WHISPER = ("language", "task", "forced_decoder_ids", "lang_to_id", "task_to_id", "no_timestamps_token_id")
-OBEYED = (*SAMPLING, *MORE_SAMPLING, *SCORING, *_LENGTHS, *_WHISPER)
+_LONG_FORM = ("max_initial_timestamp_index", "condition_on_prev_tokens", "prev_sot_token_id")
+OBEYED = (*SAMPLING, *MORE_SAMPLING, *SCORING, *_LENGTHS, *_WHISPER, *_LONG_FORM)
 _NOT_OBEYED: Mapping[str, Any] = {
     "num_beams": 1,
     "num_return_sequences": 1,
     "guidance_scale": 1,
     "penalty_alpha": 0,
     "token_healing": False,
-    "return_timestamps": False,
     **dict.fromkeys(("stop_strings", "max_time", "watermarking_config", "dola_layers", "constraints")),
     **dict.fromkeys(("force_words_ids", "no_speech_threshold", "logprob_threshold")),
     "compression_ratio_threshold": None,

@@ -34,7 +34,8 @@ class Stock:
         self.tensors = caches.tensors_of(self.cache)
         self.vocabulary = outputs.logits.shape[-1]
         self.crossed = {} if source is None else caches.tensors_of(cache.cross_attention_cache, "cross_cache")
-        self.source_width = 0 if source is None else outputs.encoder_last_hidden_state.shape[-1]
+        with torch.no_grad():  # the model's own result may be projected, and lacks the encoder's other fields
+            self.encoded: Any = None if source is None else model.get_encoder()(source, return_dict=True)
         self.has_states = not all(map(caches.length_axis, self.tensors))
 
     def restart(self) -> int | None:
@@ -83,9 +84,9 @@ class Step(torch.nn.Module):
             options[f"{stock.prefix}attention_mask"] = torch.ones(1, capacity, dtype=torch.int64)
         if stock.crossed:
             crossed = {name: given[name] for name in stock.crossed}
-            unused = torch.zeros(1, next(iter(crossed.values())).shape[2], stock.source_width)
+            unused = torch.zeros(1, next(iter(crossed.values())).shape[2], stock.encoded[0].shape[-1])
             cache, hidden = caches.with_source(cache, crossed), unused.to(self.model.dtype)
-            options["encoder_outputs"] = transformers.modeling_outputs.BaseModelOutput(hidden)
+            options["encoder_outputs"] = type(stock.encoded)(last_hidden_state=hidden)
         with lengths.adapted(self.model, stock.most_rows, given.get(TEXT_LENGTH)):
             outputs = stock.call(tokens.long(), None, **{stock.cache_argument: cache}, **options)
         return {**tensors, LOGITS: outputs.logits.float()} if self.gives_logits else tensors

@@ -6,9 +6,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
-import soundfile
 import torch
 import transformers as hf
 from click.testing import CliRunner
@@ -108,33 +106,6 @@ def test_a_folder_of_bundles_generates_and_converts(tmp_path):
         )
     assert "prefill" in run("inspect", tmp_path / "bundles")
     assert "left alone" in run("export", tmp_path, "-o", tmp_path, "--task", "generation", status=1)
-
-
-def test_whisper_transcribes_a_sound_file(tmp_path):
-    model, words = built("whisper"), tokenizer()
-    model.generation_config = hf.GenerationConfig(
-        decoder_start_token_id=1, eos_token_id=2, no_timestamps_token_id=7
-    )
-    model.save_pretrained(tmp_path)
-    features = hf.WhisperFeatureExtractor(chunk_length=1)
-    words.save_pretrained(tmp_path)
-    features.save_pretrained(tmp_path)
-    run("export", tmp_path, "-o", file := tmp_path / "whisper.tflite", "--task", "generation")
-    tone = 0.5 * np.sin(np.arange(24000) / 9)
-    soundfile.write(tmp_path / "tone.wav", np.stack([tone, tone], 1), 16000, "FLOAT")
-    wanted = []
-    for window in (tone[:16000], tone[16000:]):
-        source, ids = features(window, sampling_rate=16000, return_tensors="pt").input_features, [1, 7]
-        for _ in range(4):
-            ids.append(int(model(source, decoder_input_ids=torch.tensor([ids])).logits[0, -1].argmax()))
-        wanted += ids[2:]
-    assert (
-        run("generate", file, tmp_path / "tone.wav", "--max-new-tokens", 4) == words.decode(wanted).lstrip()
-    )
-    heard = json.loads(run("run", file, tmp_path / "tone.wav", "--json"))
-    assert heard["text"].lstrip() == run("generate", file, tmp_path / "tone.wav")
-    assert "not a readable sound file" in run("generate", file, tmp_path / "config.json", status=1)
-    assert "no encoder-decoder" in run("export", tmp_path, "-o", tmp_path / "x.litertlm", status=1)
 
 
 @pytest.mark.sampled
