@@ -17,7 +17,7 @@ export PJRT_DEVICE := CPU
 
 .PHONY: help demo format lint test test-all conformance coverage bench models test-generated test-models test-vision
 .PHONY: test-gpu test-quantization test-iree test-xla test-tensorflow test-fuzz test-converter test-oldest-litert
-.PHONY: demo-cpp test-core-ml sweep test-packaging test-versions
+.PHONY: docs reference demo-cpp test-core-ml sweep test-packaging test-versions
 
 help: ## List these targets
 	@awk -F ':.* ## ' '/^[a-z-]+:.* ## / { printf "%-20s%s\n", $$1, $$2 }' Makefile
@@ -30,6 +30,14 @@ demo-cpp: $(DEV)/ready ## Build the C++ example against LiteRT's library, and ru
 	mkdir -p build && $(DEV)/bin/python examples/cpp/export.py build/average.tflite
 	$(CXX) -std=c++17 $(CXXFLAGS) examples/cpp/stream.cc -o build/stream -L$(LITERT) -lLiteRt -Wl,-rpath,$(LITERT)
 	printf '3 6 9\n12\n15 18 21 24 27\n' | build/stream build/average.tflite
+
+docs: $(ENVS)/docs/ready ## Build the manual as a site in build/site, and check its links
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples build/pages
+	$(ENVS)/docs/bin/zensical build --strict --clean
+
+reference: $(DEV)/ready ## Rewrite docs/api.md and docs/commands.md from the docstrings and --help
+	$(DEV)/bin/python -m tests.reference
 
 format: $(DEV)/ready ## Sort the imports and format the code
 	$(DEV)/bin/ruff check --fix-only
@@ -166,6 +174,11 @@ tests/web/node_modules: tests/web/package.json
 
 $(ENVS)/vision/ultralytics: $(ENVS)/vision/ready
 	$(@D)/bin/python -m pip install --quiet --no-deps ultralytics==8.4.190 mediapipe==1.5.0
+	touch $@
+
+$(ENVS)/docs/ready: requirements/docs.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 $(ENVS)/litert-torch/ready: benchmarks/requirements-litert-torch.txt

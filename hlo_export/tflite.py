@@ -47,36 +47,56 @@ def to_tflite(
     dynamic_shapes: Any = None,
     verify: bool = False,
 ) -> TFLiteModel:
-    """Convert a `Program`, or whatever `load` takes; or several of these, by signature name.
-
-    Programs of one model share their state, whether or not `export_methods` exported them together.
+    """Convert a program to one `.tflite` file, which serves all of its sizes. See docs/tflite.md.
 
     Args:
-        target: "cpu"; or "gpu" or "web", for a file that LiteRT's GPU accelerator or LiteRT.js takes whole.
-            Or "integer", for one without floats. These imply `narrow_64bit`, `fixed_size` and no `keep_nan`.
-            Or "mediapipe", for a program that `export_for_task` made for MediaPipe Tasks.
-        buckets: for "gpu" and "web", the values of each Dim at which to store a static signature.
-        accelerator: "cpu" or "gpu": what the result runs on here, and so what `verify` checks.
-        quantize: "dynamic_int8", "dynamic_int4", "weight_only_int8", "weight_only_int4", "int8", "int16"
-            or "float16".
-        samples: calls on which "int8" and "int16" are calibrated, and the error of any mode is measured.
+        source: a `Program`, or whatever `load` takes. Or a dict of those, for a file with a signature by each
+            name. Programs of one model share their state.
+        target: where the file will run. "cpu" suits most apps. "gpu" is LiteRT's GPU accelerator, and "web"
+            is LiteRT.js: see docs/gpu.md. "integer" gives a file without floats, for an NPU. Those three
+            imply `narrow_64bit`, `fixed_size` and no `keep_nan`. "mediapipe" is for a program that
+            `export_for_task` made for MediaPipe Tasks.
+        buckets: for "gpu" and "web", the sizes of each Dim at which to store a static signature, as in
+            `{"tokens": [32, 128]}`. An input is padded to the smallest that fits.
+        accelerator: "cpu" or "gpu": what the result runs on in this process, and so what `verify` checks.
+        quantize: how to store the weights in fewer bits, such as "dynamic_int8". docs/quantization.md lists
+            the modes.
+        samples: a list of real inputs, each a tensor, a tuple of arguments or a dict of keyword arguments.
+            "int8" and "int16" need them, and any mode measures its error on them. Pass them as the file takes
+            them, so with the channels last after `channels_last`. For several signatures, pass a list by
+            the name of each.
         keep_float: the layers that `quantize` leaves alone, by their modules' names or patterns with `*`.
-        integer_io: "uint8", "int8" or "int16", for the file's float inputs and outputs. Or by name, one of
-            those or `(dtype, scale, zero_point)`.
-        input_names, output_names: a name for each tensor, or new names by the old.
-        channels_last: the inputs and outputs that become (N, ..., C); True for all with four axes.
-        narrow_64bit: take, compute and return 32-bit types in place of 64-bit ones.
-        keep_nan: False leaves out the ops that carry NaN through pools, maxima, exp and log.
-        fixed_size: whether a result whose size depends on values is padded to its bound, and gets a count. By
-            default it is, if it has a bound. False gives a file that is safe only on the `Interpreter`.
-        winograd: for the 3x3 convolutions of a float CPU file. True also allows tiles of 4, which are faster,
-            but in which an input disturbs outputs that do not read it. False gives a slower, smaller file.
-        state: "explicit", for state that each call takes and returns; or "variables", which LiteRT keeps.
-        dynamic_shapes: names and bounds for the dynamic axes, as for `load`.
-        verify: compare the file with the program at several sizes.
+        integer_io: "uint8", "int8" or "int16", in place of the file's float inputs and outputs. Or a dict by
+            their names, with one of those or `(dtype, scale, zero_point)` for each.
+        input_names, output_names: a name for each tensor in order, or `{old: new}`. By default they are
+            named after the parameters of `forward` and the keys of dicts.
+        channels_last: the names of the inputs and outputs that become (N, ..., C), as a camera's frames are.
+            True picks all that have four axes.
+        narrow_64bit: take, compute and return int32 and float32 in place of int64 and float64. Integer
+            arithmetic then wraps at 32 bits.
+        keep_nan: False saves a few ops if no value is NaN, infinite or above 1e37. Those ops carry NaN
+            through pools, maxima, `argmax`, `exp` and `log`, keep an infinity in its place in pools and
+            convolutions, and correct roots, logarithms and exponentials of such large numbers.
+        fixed_size: whether an output whose size depends on values, such as a list of detections, is padded
+            to its bound and gets a count. By default it is, if it has a bound. False gives a file that is
+            safe only on LiteRT's `Interpreter`.
+        winograd: for the 3x3 convolutions of a float file for the CPU. True is faster than the default, but
+            lets rounding errors and NaN spread to nearby outputs. False gives a slower, smaller file.
+        state: "explicit" makes the model's state extra inputs and outputs. With "variables", LiteRT keeps
+            it from call to call. See docs/methods.md#in-an-app.
+        dynamic_shapes: names and ranges for the dynamic axes of another producer's module, as for `load`.
+        verify: compare the file with the model at sizes across the ranges, as `verify` does.
+
+    Returns:
+        A `TFLiteModel`, which you can call or save.
+
+    Warns:
+        SizeLimitWarning: the file serves fewer sizes than the program.
+        LateShapeWarning: the file runs only on LiteRT's `Interpreter`.
 
     Raises:
-        LoweringError: some ops cannot be expressed by LiteRT's builtin ops.
+        LoweringError: some ops cannot be expressed by LiteRT's builtin ops. It lists them all.
+        VerificationError: `verify` found a mismatch.
     """
     from hlo_export.artifacts.loading import as_programs  # it imports JAX, which running a file does not need
     from hlo_export.linking import linked

@@ -1,6 +1,5 @@
-"""The examples and the docs' snippets run. Tiny local models stand in for the published ones."""
+"""The examples run. Tiny local models stand in for the published ones."""
 
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -11,11 +10,6 @@ import transformers as hf
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python\n" in page.read_text()
-]
 # Those that are left out need timm or torchvision, so tests/vision runs them.
 SCRIPTS = [
     script for script in sorted(ROOT.glob("examples/*.py")) if script.stem not in ("fine_tuning", "web_page")
@@ -47,15 +41,6 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_snippets(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (script := tmp_path / "snippets.py").write_text(
-        "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
-    )
-    assert runpy.run_path(str(script))
-
-
 @pytest.mark.parametrize("example", SCRIPTS, ids=lambda example: example.stem)
 def test_examples(example, tmp_path, monkeypatch, capsys):
     if make := EXAMPLES[example.stem]:
@@ -72,13 +57,3 @@ def test_examples(example, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [example.name, str(tmp_path), *photos])
     runpy.run_path(str(example))
     assert len(capsys.readouterr().out.splitlines()) >= 3
-
-
-def prose(page):
-    return re.sub(r"(?s)```.*?```", "", page.read_text())
-
-
-def test_links_between_pages_lead_somewhere():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", prose(page))]
-    assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]

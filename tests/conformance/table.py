@@ -83,13 +83,13 @@ python -m tests.conformance --targets xla-gradients tflite-gradients
 These hold for a module, and not for an `ExportedProgram`.
 
 - `svd`, `linalg.svd` and `linalg.eigh` convert if the result depends only on their values.
-- `torch.vmap` follows PyTorch's batching rules. A few of those, as for a convolution or `cat`, fix a size.
+- `torch.vmap` follows PyTorch's batching rules. A few of those, as for a mapped kernel, fix a size.
 - `flex_attention` takes a `score_mod`, a block mask and grouped heads, and computes all the scores. As in
   eager, the mask is the block mask's `mask_mod` alone.
 - A model may hold a sparse tensor, or make one with `sparse_coo_tensor` or `to_sparse()`. Products with dense
   tensors, transposes, scaling, sums, `coalesce` and `to_dense` convert. It cannot be an input or a result.
 - A size can be nearly any number that an op takes: a window, a stride, an offset, a count of bins or groups,
-  or a float such as `1 / n`. These still need a [plain number](dynamic-shapes.md): an axis, a count of
+  or a float such as `1 / n`. These still need a [plain number](branches-and-loops.md): an axis, a count of
   results as in `chunk(n)`, a count of repeats as in `diff`, `matrix_power` and `rot90`, the stride and
   dilation of a transposed convolution, and floats that are seldom computed, such as the `p` of a distance.
 
