@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from lowering.ir import dtypes
+
 
 def resized(example: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
     """Integers repeat the example, so ids and masks stay valid. Floats are drawn from its values."""
@@ -18,11 +20,18 @@ def resized(example: torch.Tensor, shape: Sequence[int], generator: torch.Genera
             return first.clone()
         # Values between the example's keep its range, and make no ties for a sort to break either way.
         return first.lerp(second, torch.rand(tuple(shape), generator=generator).to(first.dtype) / 4)
+    return tiled(example, shape)
+
+
+def tiled(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Repeat or crop `example` along each axis."""
     if not example.numel():
         return example.new_zeros(tuple(shape))
     for axis, size in enumerate(shape):
         places = np.arange(size) % example.shape[axis]
-        example = torch.from_numpy(example.numpy().take(places, axis))  # torch cannot select from uint16
+        example = dtypes.to_torch(
+            dtypes.to_numpy(example).take(places, axis)
+        )  # torch cannot select from uint16
         if not size:
             return example.new_zeros(tuple(shape))
     return example.clone()

@@ -1,6 +1,7 @@
 """The range of each float tensor over some calls."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def measure_ranges(entry: tables.Entry, feeds: Sequence[Feed]) -> dict[Value, Sp
         with progress(f"sample {number} of {len(feeds)}"):
             run(**feed)
             for x in tensors:
-                array = np.asarray(interpreter.get_tensor(indices[x]))
+                array = _contents(interpreter, indices[x])
                 if not array.size:
                     continue
                 low, high = _range_of_scores(array) if x in scores else (array.min(), array.max())
@@ -49,6 +50,15 @@ def measure_ranges(entry: tables.Entry, feeds: Sequence[Feed]) -> dict[Value, Sp
                 ranges[x] = float(np.minimum(known_low, low)), float(np.maximum(known_high, high))
     _include_constants(entry.main, ranges, scores)
     return {x: span for x, span in ranges.items() if np.isfinite(span).all()}
+
+
+def _contents(interpreter: Any, index: int) -> np.ndarray:
+    try:
+        return np.asarray(interpreter.get_tensor(index))
+    except ValueError as error:
+        if "Invalid tensor size" not in str(error):  # which is what LiteRT says of some empty tensors
+            raise
+        return np.empty(0)
 
 
 def _include_constants(main: Subgraph, ranges: dict[Value, Span], scores: set[Value]) -> None:

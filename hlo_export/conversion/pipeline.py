@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from hlo_export.artifacts.tflite.description import PortGrids
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.artifacts.tflite.report import Quantization
-from hlo_export.conversion import boundary, integer_io, samples, targets
+from hlo_export.conversion import assessment, boundary, integer_io, mixed_outputs, samples, targets
 from hlo_export.conversion.draft import draft_for
 from hlo_export.conversion.options import ConversionOptions
 from hlo_export.conversion.quantization import CALIBRATED, quantize_draft
@@ -15,7 +15,6 @@ from hlo_export.conversion.temporary import TemporaryFile
 from hlo_export.conversion.unit import Target, Unit
 from hlo_export.conversion.variables import written
 from hlo_export.errors import ExportError
-from hlo_export.interface.coverage import warn_caller
 from lowering.ir import Module
 from lowering.ir.stages import record, run_pass, stage
 from lowering.passes.quantization import rounds_tensors
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 DEFAULT_SIGNATURE = "serving_default"
 
 _COMPUTE_ON_INTEGERS = ("dynamic_int8", "dynamic_int4", *CALIBRATED)
-_ALARMING_ERROR = 0.5
 
 
 def convert(
@@ -48,8 +46,8 @@ def convert(
             file, outcome = _quantized(programs, units, options, target)
         else:
             draft = draft_for(target, units)
-            mains, _ = quantize_draft(draft, units, feeds={})  # the model may have scales of its own
-            file = written(draft, mains, units)
+            done = quantize_draft(draft, units, feeds={})  # the model may have scales of its own
+            file = written(draft, {key: unit.entry.main for key, unit in done.items()}, units)
             outcome = None
         model = TFLiteModel(file, quantization=outcome, origins=programs, accelerator=options.accelerator)
     file.forget_path()
@@ -109,6 +107,15 @@ def _quantized(
     original = TFLiteModel(draft.written())
     calls = {} if options.samples is None else samples.from_samples(original.signatures, options.samples)
     grids = _port_grids(units, original, calls)
+    if coarse := _coarse_parts(original, calls, grids):
+        units = {
+            name: run_pass(target.name, mixed_outputs.split_mixed_outputs, unit, coarse.get(name, ()))
+            for name, unit in units.items()
+        }
+        original = TFLiteModel(draft_for(target.float_reference or target, units).written())
+        grids = _port_grids(units, original, calls)
+        for name, parts in _coarse_parts(original, calls, grids).items():
+            mixed_outputs.refuse(units[name], parts)
     if grids:
         units = {
             name: run_pass(target.name, quantize_ports, unit, grids[name]) for name, unit in units.items()
@@ -118,21 +125,11 @@ def _quantized(
     feeds = {}
     if options.mode in CALIBRATED:
         feeds = samples.feeds(TFLiteModel(draft.written()) if grids else original, calls)
-    mains, spared = quantize_draft(draft, units, feeds=feeds)
-    file = written(draft, mains, units)
-
-    measured_on = "the samples" if calls else "the export's example"
+    done = quantize_draft(draft, units, feeds=feeds)
+    file = written(draft, {key: unit.entry.main for key, unit in done.items()}, units)
     with stage("measure_error"):
-        calls = calls or samples.from_examples(programs, original.signatures)
-        error = samples.largest_error(original, TFLiteModel(file), calls)
-    label = options.mode or "integer inputs and outputs"
-    if error is None:
-        return file, Quantization(label, original.file.size, None, None, spared)
-    if not error < _ALARMING_ERROR:  # so that NaN counts too
-        warn_caller(
-            UserWarning(f"{label} changes the outputs by {error:.0%} on {measured_on}; try another mode")
-        )
-    return file, Quantization(label, original.file.size, error, measured_on, spared)
+        examples = {} if calls else samples.from_examples(programs, original.signatures)
+        return file, assessment.assess(original, TFLiteModel(file), draft, done, calls, examples)
 
 
 def _port_grids(
@@ -155,6 +152,18 @@ def _port_grids(
             unit.module, options.integer_io, default, original[name], own_calls, seen_state[name]
         )
     return grids
+
+
+def _coarse_parts(
+    original: TFLiteModel, calls: samples.Calls, grids: Mapping[str, PortGrids]
+) -> dict[str, list[mixed_outputs.CoarsePart]]:
+    """Return the parts of outputs that their ports would round too coarsely, for the signatures with any."""
+    found = {
+        name: list(mixed_outputs.coarse_parts(original[name], calls[name], grids[name]))
+        for name in calls
+        if name in grids
+    }
+    return {name: parts for name, parts in found.items() if parts}
 
 
 def quantize_ports(unit: Unit, grids: PortGrids) -> Unit:

@@ -2,13 +2,13 @@
 
 import fnmatch
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hlo_export.artifacts.tflite.report import SparedLayer
 from hlo_export.conversion import sensitivity
 from hlo_export.conversion.calibration import measure_ranges
 from hlo_export.conversion.draft import Draft
+from hlo_export.conversion.meter import Subject
 from hlo_export.conversion.samples import Feed
 from hlo_export.conversion.unit import Target, Unit
 from hlo_export.errors import ExportError
@@ -20,7 +20,8 @@ from lowering.tflite.file import tables
 from lowering.tflite.ir.graph import Node, Subgraph
 from lowering.tflite.ir.grids import INT8, INT16
 from lowering.tflite.quant.plan import INTEGER_OPS, TESTS, Planner, QuantizationPlan
-from lowering.tflite.quant.realize import Realizer
+from lowering.tflite.quant.ranges import better_in_float
+from lowering.tflite.quant.realize import Realizer, Storage
 from lowering.tflite.quant.weights import name_of, weight_of
 
 MODES = ("dynamic_int8", "dynamic_int4", "weight_only_int8", "weight_only_int4", "int8", "int16", "float16")
@@ -74,7 +75,11 @@ class QuantizationUnit:
     feeds: Sequence[Feed]
     kept: set[Node]  # the nodes that `keep_float` names
     rounds_dynamically: bool  # whether the model's own integer weights get dynamic-range kernels
+    subject: Subject  # the float graph, on which to measure
     spared: Sequence[sensitivity.Spared] = ()
+    # How it was quantised, in the end.
+    plan: QuantizationPlan = field(default_factory=QuantizationPlan)
+    storage: Storage = lambda node: None
 
     def __str__(self) -> str:
         return f"signature {format_name(self.key)}\n{self.entry.main}"
@@ -85,26 +90,22 @@ class QuantizationUnit:
 
 def quantize_draft(
     draft: Draft, units: Mapping[str, Unit], *, feeds: Mapping[str, Sequence[Feed]]
-) -> tuple[dict[str, Subgraph], list[SparedLayer]]:
-    """Return the quantised graph of each stored signature, and the layers that were too sensitive."""
+) -> dict[str, QuantizationUnit]:
+    """Return each stored signature with its quantised graph."""
     first = next(iter(units.values()))  # all have the same target and options
     target, mode = first.target, first.options.mode
     kept = _nodes_named(draft, first.options.keep_float)
     if FEATURES in draft.entries and any(unit.signature.generation for unit in units.values()):
         kept |= set(_nodes(draft.entries[FEATURES].main))  # rounding would drown a spectrogram's quiet parts
     rounds_dynamically = any(unit.rounds_dynamically for unit in units.values())
-    mains = {}
-    layers = []
+    done = {}
     for key, entry in draft.entries.items():
-        unit = QuantizationUnit(key, entry, mode, feeds.get(key, ()), kept, rounds_dynamically)
-        unit = run_passes(target.name, target.quantization_passes, unit)
-        mains[key] = unit.entry.main
-        for spared in unit.spared:
-            arithmetic = "dynamic_int8" if spared.is_dynamic else "float"
-            layers.append(SparedLayer(name_of(spared.node), arithmetic, spared.error))
-    if mode and not layers and not any(map(_is_quantized, mains.values())):
+        subject = Subject.of(draft, key, feeds.get(key, ()))
+        unit = QuantizationUnit(key, entry, mode, subject.feeds, kept, rounds_dynamically, subject)
+        done[key] = run_passes(target.name, target.quantization_passes, unit)
+    if mode and not any(unit.spared or _is_quantized(unit.entry.main) for unit in done.values()):
         raise ExportError(f"the model has nothing that {mode} applies to, so the file would stay float")
-    return mains, layers
+    return done
 
 
 def quantize_where_accurate(unit: QuantizationUnit) -> QuantizationUnit:
@@ -119,8 +120,9 @@ def quantize_where_accurate(unit: QuantizationUnit) -> QuantizationUnit:
     has_layers = any(map(weight_of, _nodes(main)))  # without one, integers have nowhere to spread from
     ranges = measure_ranges(unit.entry, unit.feeds)
     planner = Planner(main, ranges, CALIBRATED[unit.mode], everywhere=not has_layers)
-    spared = sensitivity.spared(unit.entry, planner.plan(kept), unit.feeds)
-    plan = planner.plan(kept | {each.node for each in spared})
+    on_floats = kept | better_in_float(main, ranges)
+    spared = sensitivity.spared(unit.subject, planner.plan(on_floats))
+    plan = planner.plan(on_floats | {each.node for each in spared})
     float_weights = kept | {each.node for each in spared if not each.is_dynamic}
     return _realized(replace(unit, spared=spared), plan, float_weights)
 
@@ -186,7 +188,8 @@ def _realized(unit: QuantizationUnit, plan: QuantizationPlan, float_weights: set
         return unit.mode
 
     realizer = Realizer(plan, storage, uses_trained=unit.entry.profile.has_integer_kernels)
-    return replace(unit, entry=replace(unit.entry, main=realizer.subgraph(unit.entry.main)))
+    entry = replace(unit.entry, main=realizer.subgraph(unit.entry.main))
+    return replace(unit, entry=entry, plan=plan, storage=storage)
 
 
 def _nodes(main: Subgraph) -> Iterator[Node]:

@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from hlo_export.artifacts.tflite import device
+from hlo_export.artifacts.tflite.description import tensor_names
 from hlo_export.artifacts.tflite.model import TFLiteModel
+from hlo_export.conversion.quality import Outputs
 from hlo_export.errors import ExportError
 from hlo_export.interface.signature import Signature
 from lowering.ir import dtypes
@@ -16,7 +19,8 @@ if TYPE_CHECKING:
 Calls: TypeAlias = dict[str, list[list[np.ndarray]]]  # the flat inputs of some calls, by signature
 Feed: TypeAlias = dict[str, np.ndarray]
 
-_MAX_MEASURED = 8
+MOST_MEASURED = 8  # calls
+_MOST_BYTES = 1 << 27
 
 
 def from_samples(signatures: Mapping[str, Signature], samples: Iterable[Any]) -> Calls:
@@ -45,24 +49,33 @@ def from_examples(programs: Mapping[str, "Program"], signatures: Mapping[str, Si
     One that only holds a place, as zeros do, is left out. So is one that a refined program does not take.
     """
     calls: Calls = {}
-    if any(signature.generation for signature in signatures.values()):  # their examples are made up
+    if any(signature.generation for signature in signatures.values()):
         return calls
     for name, program in programs.items():
         if program.origin is None or program.origin.example is None:
             continue
-        if program.signature.task and program.signature.task.takes_pictures:
-            continue  # on a made-up picture no class wins, so any rounding changes the scores much
+        if not has_real_example(program.signature):
+            continue
         try:
             tensors = program.signature.flatten(*program.origin.example)
             program.signature.check(tensors)
         except ExportError:
             continue
         arrays = list(map(dtypes.to_numpy, tensors))
-        if not any(x.size and (x != x.flat[0]).any() for x in arrays):
+        if not holds_values(arrays):
             continue
         transposed = signatures[name].calling.channels_last
         calls[name] = [[np.moveaxis(x, 1, -1) if i in transposed else x for i, x in enumerate(arrays)]]
     return calls
+
+
+def has_real_example(signature: Signature) -> bool:
+    """We make up the examples of some. On such a picture no class wins, so any rounding changes much."""
+    return not (signature.generation or (signature.task and signature.task.takes_pictures))
+
+
+def holds_values(arrays: Sequence[np.ndarray]) -> bool:
+    return any(x.size and (x != x.flat[0]).any() for x in arrays)
 
 
 def _run(model: TFLiteModel, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -71,14 +84,27 @@ def _run(model: TFLiteModel, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 def feeds(model: TFLiteModel, calls: Calls) -> dict[str, list[Feed]]:
-    """Return the calls as the bare runtime takes them, each with the state that those before it leave."""
-    found: dict[str, list[Feed]] = {name: [] for name in calls}
+    """Return the calls as the bare runtime takes them, each with the state that those before it leave.
+
+    They are listed by the stored signature that serves them.
+    """
+    found: dict[str, list[Feed]] = {}
     for name, arrays in _in_turn(model, calls):
-        found[name].append(model[name].feed(arrays))
+        key, feed = _as_stored(model[name], name, arrays)
+        found.setdefault(key, []).append(feed)
         if model[name].signature.state:
             _run(model[name], arrays)
     model.reset_state()
     return found
+
+
+def _as_stored(model: TFLiteModel, name: str, arrays: Sequence[np.ndarray]) -> tuple[str, Feed]:
+    feed, about = model.feed(arrays), model.description
+    if about.target not in ("gpu", "web"):
+        return name, feed
+    key, padded, _ = device.prepared(about, name, list(feed.values()))
+    names, _ = tensor_names(about.signatures[name], {}, takes_sizes=len(padded) > len(feed))
+    return key, dict(zip(names, map(device.to_port, padded), strict=True))
 
 
 def _in_turn(model: TFLiteModel, calls: Calls) -> list[tuple[str, list[np.ndarray]]]:
@@ -117,23 +143,19 @@ def spread(items: Sequence[Any], most: int) -> list[Any]:
     return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(most, len(items)))]
 
 
-def largest_error(original: TFLiteModel, small: TFLiteModel, calls: Calls) -> float | None:
-    """Return the largest relative error of any float output, or None if none can be compared."""
-    errors: list[float] = []
-    for name in calls:
-        for arrays in spread(calls[name], _MAX_MEASURED):
-            errors += relative_errors(_run(small[name], arrays), _run(original[name], arrays))
-    return float(np.max(errors)) if errors else None
+def while_they_fit(results: Iterable[Outputs]) -> list[Outputs]:
+    """Return the results of the first calls, and leave out the others once these take much memory."""
+    kept = []
+    size = 0
+    for outputs in results:
+        kept.append(outputs)
+        size += sum(x.nbytes for x in outputs.values())
+        if size > _MOST_BYTES:
+            break
+    return kept
 
 
-def relative_errors(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> Iterator[float]:
-    """Yield the relative error of each float output, in the L2 norm.
-
-    Sizes that depend on values may differ, and such outputs cannot be compared.
-    """
-    for got, want in zip(actual, expected, strict=False):
-        if dtypes.is_float(want.dtype) and got.shape == want.shape:
-            is_finite = np.isfinite(want)
-            got = got[is_finite].astype(np.float64)
-            want = want[is_finite].astype(np.float64)
-            yield float(np.linalg.norm(got - want)) / max(float(np.linalg.norm(want)), 1e-30)
+def outputs_of(model: TFLiteModel, calls: Iterable[Sequence[np.ndarray]]) -> Iterator[Outputs]:
+    """Yield what one signature returns for each call, by name."""
+    names = model.signature.ports.outputs
+    return (dict(zip(names, _run(model, arrays), strict=True)) for arrays in calls)

@@ -1,26 +1,30 @@
-"""Measuring each op's share of the error of integer arithmetic, and picking the ops to spare."""
+"""Measuring each op's share of the error of quantisation, and picking the ops to spare."""
 
 import bisect
 import dataclasses
-from collections.abc import Collection, Sequence
+import heapq
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from hlo_export.conversion.draft import file_of_one
-from hlo_export.conversion.samples import Feed, relative_errors, spread
-from lowering.ir.names import claim
+from hlo_export.conversion.meter import Meter, Subject
 from lowering.progress import progress
-from lowering.tflite.file import tables
 from lowering.tflite.ir.graph import Node
-from lowering.tflite.ir.grids import Grid
 from lowering.tflite.quant.plan import LAYERS, PICKS, QuantizationPlan
-from lowering.tflite.quant.probe import DYNAMIC, INTEGER, Probe
+from lowering.tflite.quant.probe import DYNAMIC, INTEGER, can_switch
+from lowering.tflite.quant.realize import Storage
+from lowering.tflite.quant.weights import name_of
 
-# The relative error that fixed ranges may add to that of dynamic ones, and that one layer may have there.
-BUDGET = 0.05
-_SAMPLES = 2  # each op's share costs a call for each
+BUDGET = 0.05  # the loss that fixed ranges may add to that of dynamic ones, and that one layer may have there
+_MOST_DYNAMIC = 0.08  # the loss of all the layers with dynamic ranges
+_CALLS_FOR_SHARES = 2
+# However large the model is, shares get this many runs.
+_LEAST_RUNS_TO_SPARE = 64
+_LEAST_RUNS_TO_REPORT = 24
 
-Switch = tuple[Node, str]  # an op, and how it rounds: INTEGER or DYNAMIC
+_Item = TypeVar("_Item")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,60 +34,103 @@ class Spared:
     error: float  # what it alone would have cost on integers
 
 
-class _Meter:
-    """A float file in which an extra input switches on the rounding of any ops."""
-
-    def __init__(
-        self, entry: tables.Entry, plan: QuantizationPlan, switches: Sequence[Switch], feeds: Sequence[Feed]
-    ) -> None:
-        self._places = {switch: place for place, switch in enumerate(switches)}
-        self._name = claim("switches", set(entry.input_names), lambda count: "switches" + "_" * count)
-        main = Probe(plan, lambda node: None, self._places).subgraph(entry.main)
-        self._entry = dataclasses.replace(entry, main=main, input_names=[*entry.input_names, self._name])
-        self._feeds = spread(feeds, _SAMPLES)
-        self._file = file_of_one(self._entry)
-        self._runner = self._file.runner()
-        self._exact = self._results(())
-
-    def _results(self, switches: Collection[Switch]) -> list[np.ndarray]:
-        """Return each output with these switches on, as one vector over all the calls."""
-        on = np.zeros(len(self._places), np.float32)
-        on[[self._places[switch] for switch in switches]] = 1
-        calls = [self._runner.run("main", {**feed, self._name: on}) for feed in self._feeds]
-        results = []
-        for name, x in zip(self._entry.output_names, self._entry.main.outputs, strict=True):
-            joined = np.concatenate([call[name].ravel() for call in calls])
-            results.append(x.grid.dequantize(joined) if isinstance(x.grid, Grid) else joined)
-        return results
-
-    def error(self, switches: Collection[Switch]) -> float:
-        return max(relative_errors(self._results(switches), self._exact), default=0.0)
-
-
-def spared(entry: tables.Entry, plan: QuantizationPlan, feeds: Sequence[Feed]) -> list[Spared]:
+def spared(subject: Subject, plan: QuantizationPlan) -> list[Spared]:
     """Return the fewest ops that must not use fixed ranges to meet the budget, the most sensitive first."""
-    nodes = [node for node in entry.main.nodes if node in plan.integer and node.code not in PICKS]
-    dynamic = [(node, DYNAMIC) for node in nodes if node.code in LAYERS]
+    nodes = [node for node in subject.entry.main.nodes if node in plan.integer and node.code not in PICKS]
+    layers = [node for node in nodes if node.code in LAYERS]
     if not nodes:
         return []
-    meter = _Meter(entry, plan, [(node, INTEGER) for node in nodes] + dynamic, feeds)
-    if meter.error([(node, INTEGER) for node in nodes]) <= BUDGET:
+
+    def switches(integer: Sequence[Node] = (), dynamic: Sequence[Node] = ()) -> list[tuple[Node, str]]:
+        return [(node, INTEGER) for node in integer] + [(node, DYNAMIC) for node in dynamic]
+
+    meter = Meter.of(subject, plan, switches(nodes, layers))
+    if meter.loss(switches(nodes)) <= BUDGET:
         return []
-    shares = {}
-    for number, node in enumerate(nodes, 1):
-        with progress(f"op {number} of {len(nodes)}"):
-            shares[node] = meter.error([(node, INTEGER)])
-    ranked = sorted(nodes, key=lambda node: -shares[node])
-    stays_dynamic = set()  # the layers that, if they are spared, may still round by each call's range
-    for node, kind in dynamic:
-        is_too_sensitive = shares[node] > BUDGET and meter.error([(node, kind)]) > BUDGET
-        if not is_too_sensitive:
-            stays_dynamic.add(node)
+    quick = meter.on_hardest_calls(switches(nodes), _CALLS_FOR_SHARES)
+    runs = max(quick.affordable_runs, _LEAST_RUNS_TO_SPARE)
 
-    def error_sparing(count: int) -> float:
-        switches = [(node, DYNAMIC) for node in ranked[:count] if node in stays_dynamic]
-        return meter.error(switches + [(node, INTEGER) for node in ranked[count:]])
+    in_float: list[Node] = []
+    floor = meter.loss(switches(dynamic=layers))
+    if floor > BUDGET:
+        costs = _shares(layers, lambda some: quick.loss(switches(dynamic=some)), runs // 2)
+        worst = list(costs)
+        count = _fewest(len(worst), lambda n: meter.loss(switches(dynamic=worst[n:])) <= _MOST_DYNAMIC)
+        in_float = worst[: max(count, sum(cost > BUDGET for cost in costs.values()))]
+        floor = meter.loss(switches(dynamic=worst[len(in_float) :]))
 
-    allowed = np.hypot(error_sparing(len(ranked)), BUDGET)
-    count = bisect.bisect_left(range(len(ranked)), True, key=lambda count: error_sparing(count) <= allowed)
-    return [Spared(node, is_dynamic=node in stays_dynamic, error=shares[node]) for node in ranked[:count]]
+    shares = _shares(nodes, lambda some: quick.loss(switches(some)), runs)
+    ranked = [node for node in shares if node not in in_float]
+
+    def is_enough(count: int) -> bool:
+        dynamic = [node for node in ranked[:count] if node.code in LAYERS]
+        return meter.loss(switches(ranked[count:], dynamic)) <= math.hypot(floor, BUDGET)
+
+    chosen = {*in_float, *ranked[: _fewest(len(ranked), is_enough)]}
+    return [
+        Spared(node, is_dynamic=node.code in LAYERS and node not in in_float, error=share)
+        for node, share in shares.items()
+        if node in chosen
+    ]
+
+
+def layer_shares(subject: Subject, plan: QuantizationPlan, storage: Storage) -> dict[str, float]:
+    """Return the loss with only one layer as the file has it and all else in float, by the layer's name."""
+    by_name: dict[str, list[tuple[Node, str]]] = {}
+    for node in filter(can_switch, subject.entry.main.nodes):
+        inner = (each for region in node.subgraphs.values() for part in region.walk() for each in part.nodes)
+        if node in plan.integer and node.code not in PICKS:
+            by_name.setdefault(name_of(node), []).append((node, INTEGER))
+        elif mode := next(filter(None, map(storage, [node, *inner])), None):
+            by_name.setdefault(name_of(node), []).append((node, mode))
+    if not by_name:
+        return {}
+
+    def switches(names: Collection[str]) -> list[tuple[Node, str]]:
+        return [switch for name in names for switch in by_name[name]]
+
+    meter = Meter.of(subject, plan, switches(by_name))
+    if meter.affordable_runs < len(by_name):
+        meter = meter.on_hardest_calls(switches(by_name), _CALLS_FOR_SHARES)
+    runs = max(meter.affordable_runs, _LEAST_RUNS_TO_REPORT)
+    return dict(_shares(list(by_name), lambda names: meter.loss(switches(names)), runs))
+
+
+def _fewest(most: int, is_enough: Callable[[int], bool]) -> int:
+    return bisect.bisect_left(range(most), True, key=is_enough)
+
+
+def _shares(
+    items: Sequence[_Item], loss_of: Callable[[Sequence[_Item]], float], runs: int
+) -> Mapping[_Item, float]:
+    """Return the loss of each item alone, the largest first.
+
+    If there are more items than `runs`, neighbours are measured together, and the worst group is halved again
+    and again. The items of a group that remains get equal shares, as if their errors were independent.
+    """
+
+    def measured(start: int, stop: int) -> tuple[float, int, int]:
+        with progress(f"ops {start + 1} to {stop} of {len(items)}"):
+            return -loss_of(items[start:stop]), start, stop
+
+    count = len(items) if len(items) <= runs else runs // 4
+    edges = np.linspace(0, len(items), count + 1).round().astype(int).tolist()
+    groups = list(map(measured, edges, edges[1:]))
+    heapq.heapify(groups)
+    settled = []
+    runs -= count
+    while groups and runs >= 2:
+        _, start, stop = group = heapq.heappop(groups)
+        if stop - start == 1:
+            settled.append(group)
+            continue
+        middle = (start + stop) // 2
+        heapq.heappush(groups, measured(start, middle))
+        heapq.heappush(groups, measured(middle, stop))
+        runs -= 2
+    shares = {
+        item: -negated / math.sqrt(stop - start)
+        for negated, start, stop in settled + groups
+        for item in items[start:stop]
+    }
+    return dict(sorted(shares.items(), key=lambda pair: -pair[1]))

@@ -15,7 +15,7 @@ from hlo_export.errors import ShapeError
 from hlo_export.interface.fields import Form, fields_of, has_only_attributes, with_attributes, with_fields
 from hlo_export.interface.internals import pytree_nodes
 from lowering.ir import Tree, dtypes
-from lowering.ir.calling import IGNORED
+from lowering.ir.calling import IGNORED, JOINED
 
 NUMBER_KINDS = {"int": int, "float": float, "bool": bool}
 _BUILTIN = {"builtins.tuple": tuple, "builtins.list": list, "builtins.dict": dict}
@@ -232,6 +232,9 @@ def unflatten(tree: Tree, values: Sequence[Any], like: Any = _ABSENT) -> Any:
         return with_fields(like, {key: by_key[_plain(key)] for key in fields_of(like) or ()})
     if tree["type"] in _SPLIT_TYPES and keys == ["joined", "lengths", "axis"]:
         return Split(*children, _SPLIT_TYPES[tree["type"]]).parts()  # type: ignore[call-arg]
+    if tree["type"] == JOINED:
+        *pieces, axis = children
+        return dtypes.to_torch(np.concatenate(list(map(dtypes.to_numpy, pieces)), axis))
     kind: Any = _BUILTIN.get(tree["type"]) or _loaded_class(tree["type"])
     if kind is not None and _is_custom(kind):
         context = _open(like)[1] if type(like) is kind else _literal(tree.get("context"))

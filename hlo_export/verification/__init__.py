@@ -20,7 +20,8 @@ from hlo_export.capture.roots import method_of
 from hlo_export.errors import CaptureError, ExportError, VerificationError
 from hlo_export.interface.signature import Signature
 from hlo_export.verification import orders
-from hlo_export.verification.comparison import Comparison
+from hlo_export.verification.comparison import Comparison, limit_for
+from hlo_export.verification.quantized import QuantizedComparison
 from hlo_export.verification.report import Report, Row
 from lowering.ir.stages import stage
 
@@ -46,7 +47,8 @@ def verify(
             was picked, as in `artifact["decode"]`. Those that share state are also called in mixed orders.
         model: by default, the model that was exported in this process. A dict has one for each signature.
         args, kwargs: an example for the first or picked signature, whose values guide those of the inputs.
-        tolerance: the largest error allowed, relative to an output's largest value.
+        tolerance: the largest error allowed, relative to an output's largest value. For a quantised file, it
+            is the largest loss, as the file's report measures it.
 
     Raises:
         VerificationError: on a mismatch. It names the first op that diverges.
@@ -79,7 +81,9 @@ def verify(
             raise ExportError("a loaded artifact does not know its model; call verify(artifact, model)")
         if example is not None and callable(own) and not takes_arrays(own, example):
             example = trees.mapped(tensor_of, example)
-        comparisons[name] = None if own is None else Comparison(part, program, own, example, tolerance, owner)
+        comparisons[name] = (
+            None if own is None else _comparison(part, program, own, example, tolerance, owner)
+        )
     return _combined(artifact, comparisons, guessed)
 
 
@@ -87,9 +91,14 @@ def verify_conversion(converted: TFLiteModel) -> Report:
     """Where a program has no model, because it was loaded, its results on XLA are the reference."""
     parts = _parts(converted).items()
     comparisons = {
-        name: Comparison(part, program, *_source_of(program), None) for name, (part, program) in parts
+        name: _comparison(part, program, *_source_of(program), None) for name, (part, program) in parts
     }
     return _combined(converted, comparisons)
+
+
+def _comparison(artifact: Any, *arguments: Any) -> Comparison:
+    kind = Comparison if limit_for(artifact) is None else QuantizedComparison
+    return kind(artifact, *arguments)
 
 
 def _parts(artifact: Program | Methods | TFLiteModel) -> dict[str, tuple[Any, Program | None]]:

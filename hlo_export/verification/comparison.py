@@ -27,7 +27,8 @@ from lowering.ir import dtypes
 from lowering.passes.custom_calls import refuse_custom_calls
 from lowering.passes.quantization import rounds_tensors
 
-_QUANTIZED_TOLERANCE = 0.5
+_FLOAT16_LIMIT, _INT8_LIMIT, _INT4_LIMIT = 0.02, 0.15, 0.25
+_MADE_UP_LEEWAY = 2
 _ROUNDED_TOLERANCE = 0.05  # where the model quantises, the last bit of a float can move a whole level
 _CALLS_WITH_STATE = 3
 _SIZES_IN_ORDERS = 4
@@ -37,16 +38,28 @@ Tensors = Sequence[torch.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class Call:
     inputs: Tensors
     results: Tensors
     state: Mapping[str, torch.Tensor]  # after it
     numbers: Collection[int]  # the results that were Python's numbers
 
 
+def limit_for(artifact: Any) -> float | None:
+    """Return the loss that a file may have on real inputs, or None if the conversion did not quantise it."""
+    description = getattr(artifact, "description", None)
+    if description is None or not (description.quantization or description.grids):
+        return None
+    mode = description.quantization or ""
+    if mode == "float16" and not description.grids:
+        return _FLOAT16_LIMIT
+    return _INT4_LIMIT if "int4" in mode else _INT8_LIMIT
+
+
 def usual_tolerance(artifact: Any, program: Program | None) -> float | None:
-    if artifact is not program and (artifact.description.quantization or artifact.description.grids):
-        return _QUANTIZED_TOLERANCE
+    """Return that for made-up inputs, or None if it follows from each output's dtype."""
+    if limit := limit_for(artifact):
+        return limit * _MADE_UP_LEEWAY
     rounds = (
         rounds_tensors(program.polymorphic) if program else "QUANTIZE" in count_ops(artifact.file.packed())
     )
@@ -77,6 +90,7 @@ class Comparison:
         self.reference = reference.Reference(reference.as_module(model), program, owner)
         self.model = self.reference.model
         self.narrowed = self.is_tflite and artifact.description.narrowed
+        self._given_tolerance = tolerance
         self.tolerance = usual_tolerance(artifact, program) if tolerance is None else tolerance
         self.is_random = any(spec.name == SEED for spec in self.signature.state)
         own = {spec.name for spec in self.signature.state} - {SEED}
@@ -152,28 +166,32 @@ class Comparison:
 
     # The reference
 
-    def _first_valid(self, shapes: Sequence[Sequence[int]], dims: Dims | None) -> list[_Call]:
+    def _first_valid(self, shapes: Sequence[Sequence[int]], dims: Dims | None) -> list[Call]:
         """`dims` is None for shapes that the artifact does not take."""
         limits = {} if dims is None else inputs.limits_at(self.index_limits, dims)
         attempts = inputs.attempts(self.signature.inputs, shapes, self.examples, limits)
         return next(filter(None, map(self._reference, attempts)), [])
 
-    def _reference(self, tensors: Tensors, count: int = _CALLS_WITH_STATE) -> list[_Call]:
+    def _reference(self, tensors: Tensors, count: int = _CALLS_WITH_STATE) -> list[Call]:
+        numbers = range(count if self.initial else 1)
+        return self._reference_calls([inputs.shuffled(tensors, number) for number in numbers])
+
+    def _reference_calls(self, sequence: Sequence[Tensors]) -> list[Call]:
         """Those of the calls that it gets through, as one whose cache is full does not."""
         calls = []
         references = [self.reference, *(other.reference for other, _, _ in self._opening)]
         with reference.session(references, self.initial) as session:
-            for number in range(count if self.initial else 1):
+            for number, tensors in enumerate(sequence):
                 try:
                     for other, _, given in self._opening if not number else ():
                         other.expected(session, given)
-                    calls.append(self.expected(session, inputs.shuffled(tensors, number)))
+                    calls.append(self.expected(session, tensors))
                 except Exception as error:
                     self._failure = error
                     break
         return calls
 
-    def expected(self, session: reference.Session, tensors: Tensors) -> _Call:
+    def expected(self, session: reference.Session, tensors: Tensors) -> Call:
         """Make the next call of the reference."""
         call = session.callables[self.reference]
         if self.model is not None:
@@ -185,7 +203,7 @@ class Comparison:
         state = {name: session.state(name) for name in self.initial}
         state = {name: x.detach().clone() for name, x in state.items() if torch.is_tensor(x)}
         numbers = {i for i, x in enumerate(results) if not torch.is_tensor(x)}
-        return _Call(tensors, [torch.as_tensor(x).detach().clone() for x in results], state, numbers)
+        return Call(tensors, [torch.as_tensor(x).detach().clone() for x in results], state, numbers)
 
     def samples(self) -> list[tuple[Dims, Tensors]]:
         """Return inputs at a few small sizes, without asking the reference, which may need earlier calls."""
@@ -219,10 +237,15 @@ class Comparison:
 
     # The artifact
 
-    def _row(self, dims: Dims, calls: Sequence[_Call]) -> Row:
+    def _started(self) -> Any:
+        """Return the artifact with a new state, after the calls that come before its own."""
         artifact, *others = fresh_parts([self.artifact, *(other.artifact for other, _, _ in self._opening)])
         for part, (other, _, given) in zip(others, self._opening, strict=True):
             other._results(part, [x.clone() for x in given])
+        return artifact
+
+    def _row(self, dims: Dims, calls: Sequence[Call]) -> Row:
+        artifact = self._started()
         rows = []
         for number, call in enumerate(calls, 1):
             for row in self.differences(dims, artifact, call, self.is_random):
@@ -233,29 +256,38 @@ class Comparison:
             self._first_mismatch = dims, calls[0].inputs
         return worst
 
-    def differences(self, dims: Dims, artifact: Any, call: _Call, is_random: bool) -> Iterator[Row]:
+    def differences(self, dims: Dims, artifact: Any, call: Call, is_random: bool) -> Iterator[Row]:
         """Make the call on `artifact`. Once random numbers were drawn, only shapes can be compared."""
         try:
-            got = self._results(artifact, [x.clone() for x in call.inputs])
+            results = list(self.paired(artifact, call))
         except ExportError as refusal:
             yield Row(dims, math.inf, str(refusal).partition("\n")[0], False)
             return
+        for name, ours, theirs in results:
+            yield self._difference(dims, name, ours, theirs, is_random)
+
+    def paired(self, artifact: Any, call: Call) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        """Make the call on `artifact`, and yield each result and state by name, beside the reference's."""
+        got = self._results(artifact, [x.clone() for x in call.inputs])
         if len(got) != len(call.results):
-            yield Row(dims, math.inf, f"{len(got)} outputs, not {len(call.results)}", False)
-            return
+            raise ExportError(f"{len(got)} outputs, not {len(call.results)}")
         calling, specs = self.signature.calling, self.signature.inputs
         names = [*calling.output_names, *(specs[index].name for index in calling.mutated_inputs)]
         positions = [*range(len(specs), len(specs) + len(calling.output_names)), *calling.mutated_inputs]
-        if len(names) != len(got):  # some outputs are constants
+        if len(names) != len(got):  # some outputs are constants, or are joined
             names, positions = [f"output {i}" for i in range(len(got))], [-1] * len(got)
         for i, (name, position) in enumerate(zip(names, positions, strict=True)):
             ours, theirs = torch.as_tensor(got[i]), call.results[i]
             if i in call.numbers and ours.is_floating_point():  # a plain 0 takes the type of the other paths
                 theirs = theirs.to(ours.dtype)
-            yield self._difference(dims, name, self._moved(position, ours, -1, 1), theirs, is_random)
+            yield name, self._moved(position, ours, -1, 1), theirs
         state = artifact.state
         for name, theirs in call.state.items():
-            yield self._difference(dims, f"the state {name}", state[name], theirs, is_random)
+            yield f"the state {name}", state[name], theirs
+
+    def _has_dtype_of(self, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+        pair = dtypes.element_of(theirs.dtype), dtypes.element_of(ours.dtype)
+        return ours.dtype == theirs.dtype or (self.narrowed and pair in dtypes.NARROW.items())
 
     def _difference(
         self, dims: Dims, name: str, ours: torch.Tensor, theirs: torch.Tensor, is_random: bool
@@ -263,8 +295,7 @@ class Comparison:
         error = error_of(ours, theirs)
         if is_random:
             name, error = f"{name} (random: shape only)", 0.0 if ours.numel() == theirs.numel() else error
-        pair = dtypes.element_of(theirs.dtype), dtypes.element_of(ours.dtype)
-        if ours.dtype != theirs.dtype and not (self.narrowed and pair in dtypes.NARROW.items()):
+        if not self._has_dtype_of(ours, theirs):
             error = math.inf
         limit = tolerance_for(ours.dtype) if self.tolerance is None else self.tolerance
         return Row(dims, error, name, error <= limit)

@@ -42,6 +42,7 @@ class Row:
     output: str  # or why nothing was
     ok: bool  # a size that was skipped is ok only if the artifact and the model both refuse it
     signature: str = ""  # in a file that has several
+    inputs: str = ""  # which real ones it is about, in place of one size
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Report:
             verdict = "skipped" if row.error is None else "ok" if row.ok else "MISMATCH"
             error = "" if row.error is None else f"{row.error:.1e}"
             sizes = format_dims(row.dims) if row.dims or row.error is not None else "some"
+            sizes = row.inputs or sizes
             label = f"{row.signature}: {sizes}" if row.signature else sizes
             table.append((label, error, row.output, verdict))
         widths = [max(len(line[column]) for line in table) for column in range(4)]

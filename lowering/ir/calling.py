@@ -14,6 +14,7 @@ from shape_inference import FormatError
 Tree: TypeAlias = dict[str, Any]
 
 _LEAF_KINDS = ("tensor", "int", "float", "bool")
+JOINED = "hlo_export.joined"  # the type of a result that travels in pieces; its last child is their axis
 IGNORED: Tree = {"constant": None, "ignored": True}  # an argument that another producer did not record
 _MAX_DEPTH = 64
 _VERSION = 1

@@ -94,7 +94,7 @@ def operator_code(name: str, version: int = 1) -> Any:
     return _make("OperatorCode", builtinCode=code, deprecatedBuiltinCode=short, version=version)
 
 
-def _example_values(sizes: SizeEnv) -> dict[str, int]:
+def example_values(sizes: SizeEnv) -> dict[str, int]:
     """Return the value of each Dim that a fresh interpreter starts from."""
     return {UNNAMED.name: 1} | {name: dim.nearest(2) for name, dim in sizes.dims.items()} | sizes.examples
 
@@ -136,7 +136,7 @@ class _Tables:
         return len(self.buffers) - 1
 
     def add_entry(self, name: str, entry: Entry) -> Any:
-        values = _example_values(entry.sizes)
+        values = example_values(entry.sizes)
         example = functools.cache(lambda size: max(evaluate(size, values), 0))
         main = entry.main
         for value, label in zip(main.inputs, entry.input_names, strict=True):

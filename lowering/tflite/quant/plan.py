@@ -90,8 +90,7 @@ class Planner:
         self._everywhere = everywhere
         self._is_exact = ranges is None and not everywhere  # then it rounds only where the model does
         usable = {x: span for x, span in (ranges or {}).items() if max(map(abs, span)) < _HUGE}
-        self._wanted = {x: Grid.covering(*span, dtype) for x, span in usable.items()}
-        self._propagate_grids_backwards()
+        self._covering = {x: Grid.covering(*span, dtype) for x, span in usable.items()}
 
     def _model_grid(self, quantized: Value) -> Grid:
         """Return the grid to compute on for a tensor that the model quantises by itself."""
@@ -101,22 +100,24 @@ class Planner:
             return grid
         return Grid.covering(*grid.ends, self._dtype)
 
-    def _propagate_grids_backwards(self) -> None:
-        """Give a tensor the grid that its only reader would round it to anyway."""
+    def _wanted_grids(self, but: Collection[Node]) -> dict[Value, Grid]:
+        """Give a tensor the grid that its only reader would round it to anyway, or else its own."""
+        wanted = dict(self._covering)
         readers = Counter(x for node in self._main.nodes if node.code != "SHAPE" for x in set(node.inputs))
         readers.update(self._main.outputs)
         for node in reversed(self._main.nodes):
             if node.code == "QUANTIZE":
                 grid: Grid | None = self._model_grid(node.outputs[0])
             else:
-                grid = self._wanted.get(node.outputs[0]) if node.code in PICKS else None
+                grid = wanted.get(node.outputs[0]) if node.code in PICKS and node not in but else None
             for x in float_inputs(node):
                 if grid and readers[x] == 1 and not x.constant:
-                    self._wanted[x] = grid
+                    wanted[x] = grid
+        return wanted
 
     def plan(self, but: Collection[Node] = ()) -> QuantizationPlan:
         """Return the plan in which the nodes of `but` stay in floats."""
-        plan = QuantizationPlan(grids=dict(self._wanted))
+        plan = QuantizationPlan(grids=self._wanted_grids(but))
         as_integers = set()  # the tensors that are made as integers
         for node in self._main.nodes:
             if node.code == "DEQUANTIZE":
@@ -137,7 +138,9 @@ class Planner:
                 ends = [fixed_span(x) if is_fixed(x) else plan.grids[x].ends for x in float_inputs(node)]
                 if all(high - low < _WIDEST_COMPARED for low, high in ends):
                     plan.integer.add(node)
-            elif grid := self._result_grid(node, [plan.grids[x] for x in varying]):
+            elif grid := self._result_grid(
+                node, [plan.grids[x] for x in varying], plan.grids.get(node.outputs[0])
+            ):
                 plan.integer.add(node)
                 plan.grids[node.outputs[0]] = grid
                 as_integers.add(node.outputs[0])
@@ -161,9 +164,8 @@ class Planner:
         may_grow = node.code == "SUM"  # with a size, beyond the range of the samples
         return not (is_square or may_grow or node.code in _SLOW)
 
-    def _result_grid(self, node: Node, grids: list[Grid]) -> Grid | None:
+    def _result_grid(self, node: Node, grids: list[Grid], wanted: Grid | None) -> Grid | None:
         """Return the grid of the result for inputs on `grids`, or None if the node must stay in floats."""
-        wanted = self._wanted.get(node.outputs[0])
         fixed = [x for x in float_inputs(node) if is_fixed(x) and 0 not in x.shape]
         dtypes = {grid.dtype for grid in (*grids, wanted) if grid}
         if len(dtypes) != 1 or (dtypes == {INT16} and node.code in _NOT_INT16):

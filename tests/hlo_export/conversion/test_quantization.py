@@ -96,7 +96,8 @@ def test_each_integer_kernel_as_the_size_grows_and_shrinks(name):
     )
     program = export_to_stablehlo(model, (samples[0],), dynamic_shapes=({2: side, 3: side},))
     for mode, tolerance in (("int8", 0.04), ("int16", 0.015)):
-        edge = to_tflite(program, quantize=mode, samples=samples)
+        # What follows the last layer is on integers only if the output is.
+        edge = to_tflite(program, quantize=mode, samples=samples, integer_io={"output": mode})
         for x in samples:
             assert relative_error(edge(x), model(x)) < tolerance
 
