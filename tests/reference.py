@@ -79,7 +79,7 @@ def description(function):
 def call(name, function):
     signature = inspect.Signature(parameters(function))
     text = f"{name}{signature}".replace("'", '"')
-    return f"```py\n{click.wrap_text(text, 100, subsequent_indent='    ')}\n```"
+    return f"```py\n{click.wrap_text(text, 80, subsequent_indent='    ')}\n```"
 
 
 def entry(name):
