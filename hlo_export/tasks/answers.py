@@ -25,14 +25,17 @@ def predict(
     top_k: int | None = None,
     threshold: float | None = None,
 ) -> Answer:
-    """Return what transformers' pipeline for the artifact's task returns, as a list of dicts.
+    """Answer a picture or a text with an artifact from `export_for_task`.
 
     Args:
-        artifact: a `Program` from `export_for_task`, its `TFLiteModel`, or the path of either.
+        artifact: the `Program`, its `TFLiteModel`, or the path of either.
         source: a text; or a picture, as a path, an image of Pillow's or uint8 pixels (height, width, 3).
         pair: a second text, for a model that compares two.
         top_k: how many classes to give. By default 5 for a picture, and 1 for a text.
         threshold: the score that a detection must pass, if that is higher than the artifact's own.
+
+    Returns:
+        What transformers' pipeline for the task returns: a list of dicts, with a `label` and a `score` each.
     """
     return outputs_and_answer(files.loaded(artifact), source, pair, top_k, threshold)[1]
 

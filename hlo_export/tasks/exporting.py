@@ -42,20 +42,23 @@ def export_for_task(
     dynamism: str = "polymorphic",
     verify: bool = False,
 ) -> Program:
-    """Export a model with its own processing, labels and tokenizer. `predict` then gives its answers.
+    """Export a checkpoint with its own processing, labels and tokenizer. See docs/tasks.md.
 
     Args:
         model: a module, or a checkpoint: a Hugging Face id or folder, "timm:NAME" or "torchvision:NAME".
         task: "image-classification", "object-detection", "image-segmentation", "text-classification" or
             "token-classification". By default, the one that the model was trained for.
-        processor: in place of the checkpoint's own: a tokenizer or image processor of transformers',
-            torchvision's weights, or a transform of a uint8 tensor of shape (3, height, width).
-        labels: in place of the checkpoint's own.
-        height, width: of the pictures: a size, or the least and the most. By default 16 to 8192.
-        max_length: the most tokens of a text.
+        processor: what prepares an input, in place of the checkpoint's own: a tokenizer or image processor of
+            transformers', torchvision's weights, or a transform of a uint8 tensor, (3, height, width).
+        labels: the names of the classes, in place of the checkpoint's own.
+        height, width: of the pictures: one size, or the least and the most. By default 16 to 8192.
+        max_length: the most tokens of a text. By default the checkpoint's limit, or else 2048.
         threshold: the score that a detection must pass. By default 0.5.
         target: "mediapipe" gives the program that `to_tflite` needs for that target. The others share one.
         dynamism, verify: as for `export_to_stablehlo`.
+
+    Returns:
+        A `Program` that takes a picture's bytes or a text's tokens. `predict` gives its answers.
     """
     task = task and heads.checked_name(task)
     checkpoint = _checkpoint(model, task)

@@ -42,10 +42,15 @@ def _files(artifact: Any) -> dict[str, bytes]:
 
 
 def unpack(artifact: Any, folder: str | os.PathLike[str], *, replace: bool = False) -> list[Path]:
-    """Write the labels and the tokenizer of an artifact, or of the one at a path, into `folder`.
+    """Write out the labels and the tokenizer that an artifact carries, for an app.
 
-    Other files there are left alone. So is one of the same name with other contents, unless `replace` is set:
-    then this raises `ExportError`, and writes nothing.
+    Args:
+        artifact: a `Program`, a `TFLiteModel`, or the path of either.
+        folder: where to write them. Other files there are left alone.
+        replace: overwrite files of the same names. Without it, one that differs is an error.
+
+    Returns:
+        The paths of the files.
     """
     files = _files(loaded(artifact))
     if not files:

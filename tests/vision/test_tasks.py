@@ -135,3 +135,13 @@ def test_a_file_from_shapes_opens_at_the_checkpoints_size(tmp_path):
     ]
     run("export", saved("resnet", tmp_path / "resnet"), "-o", tmp_path / "net.tflite", *flags)
     assert opening_shape(tmp_path / "net.tflite") == [1, 3, 32, 32]
+
+
+@pytest.mark.xfail(
+    reason="timm's padding for crop_mode='border' takes only Pillow's images", raises=hlo_export.CaptureError
+)
+def test_a_timm_transform_may_add_a_border():
+    transform = timm.data.create_transform(32, crop_mode="border", crop_pct=1.0)
+    hlo_export.export_for_task(
+        timm.create_model("test_resnet").eval(), processor=transform, height=40, width=60
+    )
