@@ -12,6 +12,7 @@ import torch
 
 import hlo_export
 from hlo_export.artifacts.program import Program
+from hlo_export.artifacts.tflite import mapped
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.artifacts.tflite.stored import StoredFile
 from hlo_export.conversion import boundary, pipeline, quantization
@@ -61,11 +62,10 @@ class Model:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Model:
         """A file from another converter runs too, with only the checks that LiteRT makes."""
-        file = StoredFile.read(path)
         try:
-            container.verify(file.contents(), file.name)
+            file = mapped.load(path)
         except container.ForeignFile:
-            return cls(file, None)
+            return cls(StoredFile.read(path), None)
         return cls(file, TFLiteModel(file))
 
     def set_interpreter_builder(self, builder: Callable[[], Any]) -> None:

@@ -16,8 +16,8 @@ from typing import Any
 import sympy
 
 from hlo_export.artifacts.program import Program
+from hlo_export.artifacts.tflite import mapped
 from hlo_export.artifacts.tflite.model import TFLiteModel
-from hlo_export.artifacts.tflite.stored import StoredFile
 from hlo_export.errors import ExportError, FormatError
 from hlo_export.generation import contract, exporting, lengths, rehearsal, settings, templates
 from hlo_export.generation.contract import CAPACITY, MASK, NEW, Notes
@@ -26,7 +26,6 @@ from hlo_export.interface.formats import LITERTLM
 from lowering.ir import FLOAT32, Builder
 from lowering.library.extras import optional
 from lowering.passes.rewriter import Rewriter
-from lowering.tflite.file import container
 from shape_inference import symbol
 
 _STATIC_CHUNK = 128  # tokens
@@ -112,11 +111,8 @@ def model_in(path: Path, accelerator: str = "cpu") -> TFLiteModel:
         sections = peeking.read_litertlm_header(str(path), io.StringIO()).SectionMetadata()
         for section in map(sections.Objects, range(sections.ObjectsLength())):
             if section.DataType() == schema.AnySectionDataType.TFLiteModel:
-                with path.open("rb") as file:
-                    file.seek(section.BeginOffset())
-                    contents = file.read(section.EndOffset() - section.BeginOffset())
-                container.verify(contents, str(path))
-                return TFLiteModel(StoredFile(contents, str(path)), accelerator=accelerator)
+                start, end = section.BeginOffset(), section.EndOffset()
+                return TFLiteModel(mapped.load(path, start, end - start), accelerator=accelerator)
     except (OSError, ValueError, IndexError, struct.error) as error:
         raise FormatError(f"{path} is not a readable .litertlm file: {error}") from error
     raise FormatError(f"{path} holds no model")

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from hlo_export.artifacts.artifact import Artifact
-from hlo_export.artifacts.tflite import checks, device, report
+from hlo_export.artifacts.tflite import checks, device, mapped, report
 from hlo_export.artifacts.tflite.description import (
     Description,
     PaddedAxes,
@@ -86,6 +86,9 @@ class TFLiteModel(Artifact):
     def load(cls, path: str | os.PathLike[str], *, threads: int = 1, accelerator: str = "cpu") -> TFLiteModel:
         """Read a file that `save` wrote.
 
+        The model does not change when that file does. On Linux, a file of 4 MiB or more is mapped from a copy
+        in the cache, `~/.cache/hlo-export`. `HLO_EXPORT_CACHE` names another folder, or is `off`.
+
         Args:
             path: that of the file.
             threads: how many the CPU's kernels may use.
@@ -96,9 +99,7 @@ class TFLiteModel(Artifact):
             ExportError: the GPU was asked for, but cannot run every op.
         """
         packages.schema()
-        file = StoredFile.read(path)
-        container.verify(file.contents(), file.name)
-        return cls(file, threads, accelerator=accelerator)
+        return cls(mapped.load(path), threads, accelerator=accelerator)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file, with its initial state. An earlier file stays whole if that fails."""
@@ -280,7 +281,7 @@ class TFLiteModel(Artifact):
         }
         with self._lock:
             if not self._compiled:
-                self._compiled.append(InPlaceRunner(self.file.contents()[:], self._threads))
+                self._compiled.append(self.file.in_place_runner(self._threads))
             return self._compiled[0].run(self._selected, inputs, types)
 
     def _on_device(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ from typing import Any
 from hlo_export.errors import FormatError
 from hlo_export.interface.atomic import atomic_file
 from hlo_export.interface.formats import TFLITE, user_path
+from hlo_export.runtime.litert.in_place import InPlaceRunner
 from hlo_export.runtime.litert.runner import Runner
 from lowering.tflite import packages
 
@@ -40,9 +41,12 @@ class StoredFile:
         interpreter = packages.extra("ai_edge_litert.interpreter").Interpreter
         return Runner(lambda: interpreter(**self._source(), num_threads=threads), self.name)
 
+    def in_place_runner(self, threads: int) -> InPlaceRunner:
+        return InPlaceRunner(self.contents()[:], threads)
+
     def _source(self) -> dict[str, Any]:
         return {"model_content": self._contents}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with atomic_file(path, TFLITE) as target:
-            target.write(self._contents)
+            target.write(self.contents())

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,25 @@ class Resident:
 class InPlaceRunner:
     """Not safe for several threads at once."""
 
-    def __init__(self, contents: bytes, threads: int) -> None:
+    def __init__(
+        self,
+        source: bytes | str,
+        threads: int,
+        packed_weights: str = "",
+        before_use: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`source` is the file or its path, and `packed_weights` the path of XNNPACK's weight cache."""
         litert, options = (packages.extra(f"ai_edge_litert.{name}") for name in ("compiled_model", "options"))
-        self._contents = contents  # LiteRT reads the bytes in place
+        self._source = source  # LiteRT reads the bytes in place
+        self._before_use = before_use
         with quiet(passes_on=False):
-            cpu = options.Options(cpu_options=options.CpuOptions(num_threads=threads))
-            self._model = litert.CompiledModel.from_buffer(contents, options=cpu)
+            cpu = options.CpuOptions(num_threads=threads, xnnpack_weight_cache_path=packed_weights)
+            load = (
+                litert.CompiledModel.from_file
+                if isinstance(source, str)
+                else litert.CompiledModel.from_buffer
+            )
+            self._model = load(source, options=options.Options(cpu_options=cpu))
             self._signatures = self._model.get_signature_list()
             key, ports = next(iter(self._signatures.items()))
             self._model.create_input_buffer_by_name(key, ports["inputs"][0]).write(
@@ -48,6 +61,7 @@ class InPlaceRunner:
         outputs: Mapping[str, tuple[tuple[int, ...], np.dtype]],
     ) -> dict[str, Resident]:
         """`inputs` are arrays or earlier results. An output that is named as an input overwrites it."""
+        self._before_use()
         model, given = self._model, {}
         for place, name in enumerate(self._signatures[signature]["inputs"]):
             if self._shapes.get((signature, name)) != (shape := inputs[name].shape):

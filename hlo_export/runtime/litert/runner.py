@@ -16,13 +16,15 @@ _FAILED_NODE = re.compile(r"Node number (\d+) \(\w+\) failed")
 class Runner:
     """Not safe for several threads at once."""
 
-    def __init__(self, build: Callable[[], Any], name: str) -> None:
-        """`build` makes the interpreter for the file of that `name`."""
-        try:
-            with quiet():
-                self._interpreter = build()
-        except ValueError as error:
-            raise FormatError(f"LiteRT cannot load {name}: {str(error).strip()}") from error
+    def __init__(
+        self, build: Callable[[], Any], name: str, before_use: Callable[[], None] | None = None
+    ) -> None:
+        """`build` makes the interpreter for the file of that `name`.
+
+        `before_use` readies and checks the files that it maps. With that, `build` waits for the first use.
+        """
+        self._build, self._name, self._before_use = build, name, before_use
+        self._interpreter: Any = None if before_use else self._built()
         self._signatures: dict[str, Any] = {}
         self._is_prepared = False
         self._errors = ""  # LiteRT repeats all earlier messages in each new one
@@ -51,9 +53,19 @@ class Runner:
         with suppress(RuntimeError):  # it only saves time, and the call allocates anew
             self._interpreter.allocate_tensors()
 
+    def _built(self) -> Any:
+        try:
+            with quiet():
+                return self._build()
+        except ValueError as error:
+            raise FormatError(f"LiteRT cannot load {self._name}: {str(error).strip()}") from error
+
     def _prepare(self) -> None:
         """Packing the weights takes time and memory, so it waits until the file is run."""
+        if self._before_use:
+            self._before_use()
         if not self._is_prepared:
+            self._interpreter = self._interpreter or self._built()
             try:
                 with quiet():
                     self._interpreter.allocate_tensors()

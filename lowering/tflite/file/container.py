@@ -240,11 +240,30 @@ def _is_whole_after_repacking(contents: bytes | mmap.mmap, has_archive: bool) ->
     return checksum == stated
 
 
+class _Reader(io.RawIOBase):
+    """`BytesIO` would copy a whole mapping."""
+
+    def __init__(self, contents: bytes | mmap.mmap) -> None:
+        self._contents, self._place = contents, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = max(offset + (0, self._place, len(self._contents))[whence], 0)
+        return self._place
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._contents[self._place : None if size < 0 else self._place + size]
+        self._place += len(data)
+        return data
+
+
 def packed_files(contents: bytes | mmap.mmap, name: str) -> dict[str, bytes]:
     """Return the files in the zip archive that follows the model, if there is one."""
     if contents[-len(_MARK) :] == _MARK:
         return {}
-    file = io.BytesIO(contents[:])
+    file = _Reader(contents)
     try:
         if not zipfile.is_zipfile(file):
             return {}
