@@ -61,7 +61,9 @@ class GpuRunner:
 
     def run(self, signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         with self._failing_loudly('use smaller sizes, or accelerator="cpu"'):
+            last = self._buffers.get(signature)  # they must outlive a resize, as in `InPlaceRunner`
             given, results = self._buffers_for(signature, inputs)
+            del last
             for name, array in inputs.items():
                 given[name].write(array)
             self._model.run_by_name(signature, given, results)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,11 @@ class Resident:
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         data = self.buffer.read(math.prod(self.shape) * self.dtype.itemsize, np.int8)
         return np.asarray(data.view(self.dtype).reshape(self.shape), dtype)
+
+
+def _release(attributes: dict[str, Any]) -> None:
+    with quiet():  # LiteRT logs the end of each accelerator
+        attributes.clear()
 
 
 class InPlaceRunner:
@@ -53,6 +59,10 @@ class InPlaceRunner:
                 np.zeros(1, np.int8)
             )  # logs once
         self._shapes: dict[tuple[str, str], tuple[int, ...]] = {}
+        # XNNPACK remembers each signature's last buffers. If its workspace grows into the place of a freed
+        # one, it takes a copy between the two for needless, and skips that copy until the next resize.
+        self._last_buffers: dict[str, list[Any]] = {}
+        weakref.finalize(self, _release, vars(self))
 
     def run(
         self,
@@ -81,4 +91,5 @@ class InPlaceRunner:
             model.run_by_name(signature, given, made)
         except RuntimeError as error:
             raise InputError(f"{signature} failed; a token id may be out of range") from error
+        self._last_buffers[signature] = [*given.values(), *made.values()]
         return {name: Resident(made[name], *outputs[name]) for name in outputs}
