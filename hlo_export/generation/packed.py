@@ -10,6 +10,8 @@ from hlo_export.errors import ExportError
 from hlo_export.generation.contract import Notes
 from lowering.library.extras import optional
 
+_NEIGHBOURS = 8  # tokens that a text stream keeps
+
 
 def files_of(processor: Any, model: Any) -> dict[str, bytes]:
     backend = getattr(getattr(processor, "tokenizer", processor), "backend_tokenizer", None)
@@ -52,7 +54,15 @@ class TextStream:
 
     def __call__(self, token: int) -> None:
         self._tokens.append(token)
-        self._pass_on(self._decode(self._tokens).rstrip("\ufffd"))
+        self._pass_on((text := self._decode(self._tokens)).rstrip("\ufffd"))
+        if len(self._tokens) > 8 * _NEIGHBOURS and not text.endswith("\ufffd"):
+            self._forget()
+
+    def _forget(self) -> None:
+        """Or each token of an hour's speech would decode all before it."""
+        last = self._tokens[-_NEIGHBOURS:]
+        if (text := self._decode(last).lstrip()) and "\ufffd" not in text:
+            self._tokens, self._written = last, len(text)
 
     def finish(self) -> None:
         self._pass_on(self._decode(self._tokens))

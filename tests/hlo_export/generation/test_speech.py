@@ -1,5 +1,7 @@
 import functools
+import gc
 import json
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import transformers as hf
 
 import hlo_export
 from hlo_export import CaptureError, ExportError, InputError, export_for_generation, generate, transcribe
-from hlo_export.generation import recordings, whisper
+from hlo_export.generation import packed, recordings, whisper
 from hlo_export.generation.contract import Notes, Sound
 from hlo_export.generation.decoding import steps_of
 from tests.harness.language_models import built as built_for_text
@@ -19,6 +21,7 @@ from tests.harness.language_models import tokenizer
 from tests.harness.speech_models import END, FIRST_TIME, MODELS, RATE, built, features_of, sound
 from tests.hlo_export.generation.test_commands import run
 
+RELEASED = Path(__file__).parents[2] / "fixtures" / "speech-v1.tflite"
 pytestmark = [
     pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning"),
     pytest.mark.filterwarnings("ignore:the text from"),  # random weights seldom come to an end
@@ -129,9 +132,54 @@ def test_the_pieces_of_a_sound_cover_it(length):
     assert all(min(length, 25) <= len(piece) <= 100 for piece in pieces)
 
 
+def test_litert_keeps_the_buffers_that_xnnpack_remembers():
+    """About one source in a thousand was otherwise read as silence, if it was longer than the last."""
+    edge = exported("moonshine")[3]
+    keys = edge["encode"].run_in_place({"source": sound(2000)[None]}, {})["cross_cache_k_0"]
+    buffer = weakref.ref(keys.buffer)
+    del keys
+    assert buffer() is not None
+
+
+def test_litert_ends_without_a_word(capfd):
+    transcribe(RELEASED, sound(900), max_new_tokens=1)
+    gc.collect()
+    assert "INFO" not in capfd.readouterr().err
+
+
+def test_a_long_stream_of_bytes_gives_whole_characters():
+    text, pieces, lengths = " Grüße, 世界 and more. " * 40, [], []
+
+    def decode(tokens):
+        lengths.append(len(tokens))
+        return bytes(tokens).decode(errors="replace")
+
+    stream = packed.TextStream(decode, pieces.append)
+    for byte in text.encode():
+        stream(byte)
+    stream.finish()
+    assert "".join(pieces) == text.lstrip()
+    assert max(lengths) < 80
+
+
 def test_a_text_that_reaches_its_limit_is_named():
     with pytest.warns(UserWarning, match="from 0 s to 2 s stops at the limit of 31 tokens"):
         transcribe(exported("moonshine")[3], sound(2 * RATE), suppress_tokens=[2])
+
+
+@pytest.mark.slow
+def test_a_moonshine_checkpoint_needs_nothing_but_its_folder(tmp_path):
+    model, extractor = built("moonshine")
+    for part in (model, extractor, tokenizer()):
+        part.save_pretrained(tmp_path)
+    soundfile.write(talk := tmp_path / "talk.wav", sound(20000), RATE, "FLOAT")
+    tokens = model.generate(features_of(extractor, sound(20000)), max_new_tokens=9)[0]
+    wanted = tokenizer().decode(tokens, skip_special_tokens=True)
+    run("export", tmp_path, "-o", file := tmp_path / "moonshine.tflite", "--task", "generation", "--verify")
+    assert run("generate", file, talk, "--max-new-tokens", 9) == wanted.lstrip()
+    assert "prompt=1" in run("verify", file, tmp_path)
+    programs = export_for_generation(type(model).from_pretrained(tmp_path), max_length=16)
+    assert transcribe(hlo_export.to_tflite(programs), talk, max_new_tokens=9) == {"text": wanted}
 
 
 @pytest.mark.sampled
@@ -171,9 +219,8 @@ def test_the_commands_transcribe_a_sound_file(output, tmp_path):
 )
 def test_a_released_file_that_takes_a_spectrogram_still_transcribes(length, wanted, tmp_path):
     """The fixture holds a tiny Whisper with its processor, and transformers gave these texts."""
-    path = Path(__file__).parents[2] / "fixtures" / "speech-v1.tflite"
     soundfile.write(tmp_path / "talk.wav", sound(length), RATE, "FLOAT")
-    assert run("generate", path, tmp_path / "talk.wav") == wanted
+    assert run("generate", RELEASED, tmp_path / "talk.wav") == wanted
 
 
 @pytest.mark.parametrize(
@@ -219,3 +266,13 @@ class Louder(hf.WhisperFeatureExtractor):
 def test_other_features_are_refused(extractor, message):
     with pytest.raises(CaptureError, match=message):
         export_for_generation(built("whisper")[0], max_length=8, processor=extractor())
+
+
+def test_an_encoder_that_takes_only_whole_frames_is_refused():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes["num_key_value_heads"] = 2
+    config = hf.MoonshineStreamingConfig(
+        vocab_size=9, encoder_config=sizes | {"sliding_windows": [[4, 2]]}, **sizes
+    )
+    with pytest.raises(CaptureError, match="does not take sounds of every length"):
+        export_for_generation(hf.MoonshineStreamingForConditionalGeneration(config).eval(), max_length=8)
