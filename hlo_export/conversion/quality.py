@@ -29,6 +29,10 @@ _MOST_CLASSES = 32  # integers with more values than this may be amounts, such a
 _NEAR = 0.05  # of their range: amounts differ by less, and labels by any distance
 _ENOUGH = 4  # values or results, to say that an output is gone
 _RARE = 0.01  # a smaller share of labels can vanish by chance
+_CONFIDENT = 3  # the lead over the background, in ties
+_BACKGROUND = 0.75  # a class that is best at this share of the places stands for "nothing here"
+_LEAST_FOREGROUND = 8  # places with another class, for them to count as results
+_WEIGHT_OF_A_MISS = 3  # a few samples have few results, so the search must leave a margin for other inputs
 ALL_OF_IT = 0.9  # the relative error of zeros is 1
 
 
@@ -42,7 +46,9 @@ def counted_axes(signature: Signature) -> Counted:
 
 
 def worst_loss(qualities: Sequence[OutputQuality]) -> float:
-    return max((each.loss for each in qualities), default=0.0)
+    """Return the one figure that the search for sensitive layers lowers."""
+    misses = [1 - each.found for each in qualities if each.found is not None]
+    return max([0.0, *(each.loss for each in qualities), *(_WEIGHT_OF_A_MISS * share for share in misses)])
 
 
 class Yardstick:
@@ -182,7 +188,8 @@ class _Plain:
                 quality = dataclasses.replace(quality, part=str(part), part_error=error)
             quality = dataclasses.replace(quality, is_gone=is_gone)
         if self._has_classes:
-            quality = dataclasses.replace(quality, labels=_agreement(actual, expected))
+            labels, found = _agreement(actual, expected)
+            quality = dataclasses.replace(quality, labels=labels, found=found)
         return quality
 
     def _of_integers(self, got: np.ndarray, wanted: np.ndarray) -> OutputQuality:
@@ -227,18 +234,21 @@ def _is_gone(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], error
     return bool(wanted.size >= _ENOUGH and np.ptp(wanted) > _TINY and np.ptp(got) == 0)
 
 
-def _agreement(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float | None:
+def _agreement(
+    actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]
+) -> tuple[float | None, float | None]:
     """Return the share of places at which the same class is best, or one that nearly ties with it.
 
-    It is None for an output that has no axis of classes, such as a picture.
+    It is None for an output that has no axis of classes, such as a picture. The second share leaves out the
+    background, if there is one, as in DETR's "no object".
     """
     shape = expected[0].shape
     is_image = len(shape) > 3
     axis = 1 if is_image and shape[1] <= shape[-1] else -1
     if not shape or shape[axis] < 2 or (is_image and shape[axis] == 3):
-        return None
+        return None, None
     if any(x.shape[axis] != shape[axis] for x in expected):
-        return None
+        return None, None
     leads, shortfalls = [], []
     for got, wanted in zip(actual, expected, strict=True):
         best = wanted.max(axis, keepdims=True)
@@ -247,4 +257,10 @@ def _agreement(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> 
     usual_lead = np.sqrt(np.square(_flat(leads), dtype=np.float64).mean())
     are_probabilities = all(((x >= 0) & (x <= 1)).all() for x in expected)
     tie = max(_TIE * usual_lead, _TIE_OF_PROBABILITIES if are_probabilities else 0)
-    return float((_flat(shortfalls) <= tie).mean())
+    agrees = _flat(shortfalls) <= tie
+
+    classes = _flat([x.argmax(axis) for x in expected])
+    background = np.bincount(classes).argmax()
+    is_clear = _flat([x.max(axis) - x.take(background, axis) for x in expected]) > _CONFIDENT * tie
+    has_results = (classes == background).mean() >= _BACKGROUND and is_clear.sum() >= _LEAST_FOREGROUND
+    return float(agrees.mean()), float(agrees[is_clear].mean()) if has_results else None

@@ -86,7 +86,7 @@ class QuantizedComparison(Comparison):
             self._sizes[name] = max(_root_mean_square(each[name]) for each in expected)
         qualities = Yardstick(expected, self._counted).measure(actual)
         for quality in sorted(qualities, key=lambda each: each.loss):
-            if quality.found is not None:
+            if quality.added is not None:
                 self._lists.add(quality.name)
             if not self._accepts(quality):
                 self._worst = quality
