@@ -16,7 +16,7 @@ from hlo_export.conversion import samples, sensitivity
 from hlo_export.conversion.draft import Draft
 from hlo_export.conversion.quality import ALL_OF_IT, Yardstick, counted_axes
 from hlo_export.conversion.quantization import QuantizationUnit
-from hlo_export.errors import VerificationError
+from hlo_export.errors import ExportError, VerificationError
 from hlo_export.interface.coverage import warn_caller
 from lowering.ir.stages import stage
 from lowering.tflite.quant.weights import name_of
@@ -93,6 +93,9 @@ def _layer_shares(
     with stage("measure_layers"):
         for key, feeds in samples.feeds(TFLiteModel(draft.written()), calls).items():
             unit = units[key]
-            found = sensitivity.layer_shares(replace(unit.subject, feeds=feeds), unit.plan, unit.storage)
+            try:
+                found = sensitivity.layer_shares(replace(unit.subject, feeds=feeds), unit.plan, unit.storage)
+            except ExportError:  # as where rounding changes the size of a loop's result
+                continue
             shares.update({name: max(share, shares.get(name, 0.0)) for name, share in found.items()})
     return [LayerShare(name, shares[name]) for name in sorted(shares, key=lambda name: -shares[name])]

@@ -175,6 +175,8 @@ def require_integer(unit: QuantizationUnit) -> QuantizationUnit:
 
 def _realized(unit: QuantizationUnit, plan: QuantizationPlan, float_weights: set[Node]) -> QuantizationUnit:
     """Return the unit with `plan` carried out, and with the other weights stored as the mode asks."""
+    # The report keeps the result, which must not keep all the samples in memory.
+    unit = replace(unit, feeds=(), subject=replace(unit.subject, feeds=()))
 
     def storage(node: Node) -> str | None:
         weight = weight_of(node)

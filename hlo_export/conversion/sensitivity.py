@@ -19,6 +19,7 @@ from lowering.tflite.quant.weights import name_of
 
 BUDGET = 0.05  # the loss that fixed ranges may add to that of dynamic ones, and that one layer may have there
 _MOST_DYNAMIC = 0.08  # the loss of all the layers with dynamic ranges
+_DYNAMIC_LAYERS = LAYERS - {"DEPTHWISE_CONV_2D"}  # XNNPACK lacks that one, and its weights are few
 _CALLS_FOR_SHARES = 2
 # However large the model is, shares get this many runs.
 _LEAST_RUNS_TO_SPARE = 64
@@ -37,7 +38,7 @@ class Spared:
 def spared(subject: Subject, plan: QuantizationPlan) -> list[Spared]:
     """Return the fewest ops that must not use fixed ranges to meet the budget, the most sensitive first."""
     nodes = [node for node in subject.entry.main.nodes if node in plan.integer and node.code not in PICKS]
-    layers = [node for node in nodes if node.code in LAYERS]
+    layers = [node for node in nodes if node.code in _DYNAMIC_LAYERS]
     if not nodes:
         return []
 
@@ -63,12 +64,12 @@ def spared(subject: Subject, plan: QuantizationPlan) -> list[Spared]:
     ranked = [node for node in shares if node not in in_float]
 
     def is_enough(count: int) -> bool:
-        dynamic = [node for node in ranked[:count] if node.code in LAYERS]
+        dynamic = [node for node in ranked[:count] if node.code in _DYNAMIC_LAYERS]
         return meter.loss(switches(ranked[count:], dynamic)) <= math.hypot(floor, BUDGET)
 
     chosen = {*in_float, *ranked[: _fewest(len(ranked), is_enough)]}
     return [
-        Spared(node, is_dynamic=node.code in LAYERS and node not in in_float, error=share)
+        Spared(node, is_dynamic=node.code in _DYNAMIC_LAYERS and node not in in_float, error=share)
         for node, share in shares.items()
         if node in chosen
     ]
