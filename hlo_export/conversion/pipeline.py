@@ -123,7 +123,7 @@ def _quantized(
         draft = draft_for(target, units)
     draft = replace(draft, description=replace(draft.description, quantization=options.mode, grids=grids))
     feeds = {}
-    if options.mode in CALIBRATED:
+    if calls and options.mode in (*CALIBRATED, "dynamic_int8"):
         feeds = samples.feeds(TFLiteModel(draft.written()) if grids else original, calls)
     done = quantize_draft(draft, units, feeds=feeds)
     file = written(draft, {key: unit.entry.main for key, unit in done.items()}, units)

@@ -33,6 +33,7 @@ _CONFIDENT = 3  # the lead over the background, in ties
 _BACKGROUND = 0.75  # a class that is best at this share of the places stands for "nothing here"
 _LEAST_FOREGROUND = 8  # places with another class, for them to count as results
 _WEIGHT_OF_A_MISS = 3  # a few samples have few results, so the search must leave a margin for other inputs
+_WEIGHT_IN_RESULTS = 2  # of an error there, since it moves scores across the user's threshold
 ALL_OF_IT = 0.9  # the relative error of zeros is 1
 
 
@@ -47,8 +48,11 @@ def counted_axes(signature: Signature) -> Counted:
 
 def worst_loss(qualities: Sequence[OutputQuality]) -> float:
     """Return the one figure that the search for sensitive layers lowers."""
-    misses = [1 - each.found for each in qualities if each.found is not None]
-    return max([0.0, *(each.loss for each in qualities), *(_WEIGHT_OF_A_MISS * share for share in misses)])
+    losses = [each.loss for each in qualities]
+    for each in qualities:
+        if each.found is not None:
+            losses += [_WEIGHT_OF_A_MISS * (1 - each.found), _WEIGHT_IN_RESULTS * each.largest_error]
+    return max(losses, default=0.0)
 
 
 class Yardstick:

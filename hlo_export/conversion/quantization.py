@@ -109,12 +109,15 @@ def quantize_draft(
 
 
 def quantize_where_accurate(unit: QuantizationUnit) -> QuantizationUnit:
-    """Apply the mode. A calibrated one spares the ops that would add the most error."""
+    """Apply the mode. With samples, those that compute in 8 or 16 bits spare the most sensitive ops."""
     main = unit.entry.main
     if not unit.mode and not _has_own_scales(main):
         return unit
     if unit.mode not in CALIBRATED:
-        return _realized(unit, Planner(main, everywhere=False).plan(unit.kept), unit.kept)
+        if unit.mode == "dynamic_int8" and unit.feeds and not unit.subject.signature.generation:
+            unit = replace(unit, spared=sensitivity.spared_from_dynamic(unit.subject, unit.kept))
+        kept = unit.kept | {each.node for each in unit.spared}
+        return _realized(unit, Planner(main, everywhere=False).plan(kept), kept)
     # Rounding can turn a comparison, and its share of the error cannot be measured.
     kept = unit.kept | {node for node in main.nodes if node.code in TESTS}
     has_layers = any(map(weight_of, _nodes(main)))  # without one, integers have nowhere to spread from

@@ -15,11 +15,13 @@ from lowering.tflite.ir.graph import Node
 from lowering.tflite.quant.plan import LAYERS, PICKS, QuantizationPlan
 from lowering.tflite.quant.probe import DYNAMIC, INTEGER, can_switch
 from lowering.tflite.quant.realize import Storage
-from lowering.tflite.quant.weights import name_of
+from lowering.tflite.quant.weights import name_of, weight_of
 
 BUDGET = 0.05  # the loss that fixed ranges may add to that of dynamic ones, and that one layer may have there
 _MOST_DYNAMIC = 0.08  # the loss of all the layers with dynamic ranges
 _DYNAMIC_LAYERS = LAYERS - {"DEPTHWISE_CONV_2D"}  # XNNPACK lacks that one, and its weights are few
+_MOST_FLOAT_WEIGHTS = 0.05  # the share that may be spared where all the ranges are dynamic
+_NEGLIGIBLE = 0.01
 _CALLS_FOR_SHARES = 2
 # However large the model is, shares get this many runs.
 _LEAST_RUNS_TO_SPARE = 64
@@ -32,7 +34,7 @@ _Item = TypeVar("_Item")
 class Spared:
     node: Node
     is_dynamic: bool  # or else in float
-    error: float  # what it alone would have cost on integers
+    error: float  # what it alone would have cost
 
 
 def spared(subject: Subject, plan: QuantizationPlan) -> list[Spared]:
@@ -72,6 +74,38 @@ def spared(subject: Subject, plan: QuantizationPlan) -> list[Spared]:
         Spared(node, is_dynamic=node.code in _DYNAMIC_LAYERS and node not in in_float, error=share)
         for node, share in shares.items()
         if node in chosen
+    ]
+
+
+def spared_from_dynamic(subject: Subject, kept: Collection[Node]) -> list[Spared]:
+    """Return the layers that should stay in float although the others have dynamic ranges.
+
+    That mode is chosen for its size, so they hold only a few of the weights.
+    """
+    layers = [node for node in subject.entry.main.nodes if node.code in LAYERS and node not in kept]
+    weights = {node: weight for node in layers if (weight := weight_of(node)) and not weight.is_prequantized}
+    sizes = {node: math.prod(weight.shape) for node, weight in weights.items()}
+    room = _MOST_FLOAT_WEIGHTS * sum(sizes.values())
+    if not any(size <= room for size in sizes.values()):
+        return []
+    switches = [(node, DYNAMIC) for node in sizes]
+    meter = Meter.of(subject, QuantizationPlan(), switches)
+    if meter.loss(switches) <= _MOST_DYNAMIC:
+        return []
+    quick = meter.on_hardest_calls(switches, _CALLS_FOR_SHARES)
+    runs = max(quick.affordable_runs, _LEAST_RUNS_TO_SPARE)
+    costs = _shares(list(sizes), lambda some: quick.loss([(node, DYNAMIC) for node in some]), runs)
+    worst = []
+    for node, cost in costs.items():
+        if sizes[node] <= room and cost > _NEGLIGIBLE:
+            worst.append(node)
+            room -= sizes[node]
+
+    def is_enough(count: int) -> bool:
+        return meter.loss([switch for switch in switches if switch[0] not in worst[:count]]) <= _MOST_DYNAMIC
+
+    return [
+        Spared(node, is_dynamic=False, error=costs[node]) for node in worst[: _fewest(len(worst), is_enough)]
     ]
 
 

@@ -1,7 +1,7 @@
 """Verifying a file that the conversion has quantised.
 
 Its rounding is judged on real inputs, by the measure of its report. At the other sizes those inputs are tiled
-or cropped. That makes them less real, so there it only has to stay within twice the limit.
+or cropped. That makes them less real, so there the limit is wider.
 """
 
 import math
@@ -21,6 +21,8 @@ from hlo_export.verification.comparison import Call, Comparison, Dims, Tensors, 
 from hlo_export.verification.report import Row
 from lowering.ir import dtypes
 
+_LEEWAY_BESIDE_REAL = 3  # a crop to the smallest size can triple the error of a real picture
+_GROSS = 0.5
 _LEAST_LABELS = 32  # of one call on made-up inputs; among fewer, a near tie would decide
 
 
@@ -31,6 +33,8 @@ class QuantizedComparison(Comparison):
         assert limit is not None and self.tolerance is not None
         self._limit, self._made_up_limit = limit, self.tolerance
         self._source, self._real = self._real_inputs()
+        if self._real and self._given_tolerance is None:
+            self._made_up_limit = min(_LEEWAY_BESIDE_REAL * limit, _GROSS)
         self._counted = counted_axes(self.signature)
         self._lists = set(self._counted)  # the outputs whose rows come and go
         self._sizes: dict[str, float] = {}  # the root mean square of each output on the real inputs

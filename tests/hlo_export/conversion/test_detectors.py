@@ -153,3 +153,14 @@ def test_a_large_model_is_searched_in_groups(monkeypatch):
     layers[27].weight[:, 0] = 8
     shares = to_tflite(export_to_stablehlo(model, (x,)), quantize="weight_only_int8").quantization.layers
     assert len(shares) == 40 and shares[0].name == "27" and shares[0].error > 3 * shares[1].error
+
+
+def test_with_samples_dynamic_ranges_spare_a_small_layer():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 256)).eval().requires_grad_(False)
+    model[0].weight[:, 0] = 0
+    x = torch.randn(32, 4) * torch.tensor([300, 1, 1, 1])
+    program = export_to_stablehlo(model, (x,))
+    assert to_tflite(program, quantize="dynamic_int8").quantization.error > 0.1
+    outcome = to_tflite(program, quantize="dynamic_int8", samples=[x]).quantization
+    assert [(each.name, each.mode) for each in outcome.spared] == [("0", "float")] and outcome.error < 0.02

@@ -54,6 +54,15 @@ def test_labels_show_what_an_offset_hides(random):
     assert measured(wanted + 0.01 * random.normal(size=wanted.shape), wanted).labels == 1
 
 
+def test_a_background_does_not_hide_the_results(random):
+    wanted = random.normal(size=(1, 400, 20))
+    wanted[0, :, -1] = 10
+    got = wanted.copy()
+    wanted[0, :10, 3] = got[0, :6, 3] = 20
+    quality = measured(got, wanted)
+    assert quality.labels == 0.99 and quality.found == 0.6
+
+
 def test_integers_are_labels_or_amounts(random):
     wanted = random.integers(255, size=1000)
     assert measured(np.where(np.arange(1000) < 100, wanted[::-1], wanted), wanted).labels == pytest.approx(
