@@ -22,6 +22,7 @@ from .support import check_support as check_support
 from .tasks.answers import predict as predict
 from .tasks.exporting import export_for_task as export_for_task
 from .tasks.files import unpack as unpack
+from .tasks.questions import ask as ask
 from .tasks.speech import transcribe as transcribe
 from .tflite import to_tflite as to_tflite
 from .verification import verify as verify

@@ -14,7 +14,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 GROUPS = {
     "Exporting": "export_to_stablehlo export_methods export_for_task export_for_generation check_support",
     "Converting": "to_tflite to_saved_model",
-    "Loading, running and checking": "load predict generate transcribe unpack verify",
+    "Loading, running and checking": "load predict generate ask transcribe unpack verify",
     "Results": "Program Methods TFLiteModel",
     "Compilers": "StableHLOCompositeBuilder fallbacks",
 }

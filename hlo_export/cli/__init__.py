@@ -187,6 +187,7 @@ def _conversion(declaration: Any) -> Any:
     "--chat-template", type=_PATH, help="For generation: a Jinja file, in place of the tokenizer's own."
 )
 @click.option("--text-only", is_flag=True, help="For generation: leave out the parts for pictures and sound.")
+@click.option("--without-sound", is_flag=True, help="For generation: leave out a decoder's part for sound.")
 @_model_class
 @_weights
 @_conversion
@@ -354,7 +355,8 @@ def verify() -> None:
 
 @_command
 @click.argument("artifact", type=_PATH)
-@click.argument("prompt")
+@click.argument("prompt", required=False)
+@click.option("--image", "images", type=_PATH, multiple=True, help="A picture that the prompt is about.")
 @click.option("--max-new-tokens", type=click.IntRange(0), help="[default: the checkpoint's, or up to 256]")
 @click.option("--temperature", type=float, help="Sample. At 0, take the likeliest token.")
 @click.option("--top-k", type=int, help="Sample among this many tokens.")
@@ -372,7 +374,7 @@ def verify() -> None:
     "--timestamps", "return_timestamps", is_flag=True, help="Print each segment of speech with its times."
 )
 def generate() -> None:
-    """Answer a prompt, or transcribe a sound file.
+    """Answer a prompt, describe a picture, or transcribe a sound file.
 
     ARTIFACT comes from export --task generation. The checkpoint's own settings apply, unless an option
     overrides them.
@@ -380,5 +382,6 @@ def generate() -> None:
     \b
     Examples:
       hlo-export generate smol.tflite "Why is the sky blue?"
+      hlo-export generate smolvlm.tflite "What is this?" --image photo.jpg
       hlo-export generate whisper.tflite speech.wav
     """

@@ -1,5 +1,6 @@
 """The commands that take a PyTorch model, and so import torch."""
 
+import functools
 import json
 import os
 import shlex
@@ -51,6 +52,7 @@ def export(
     prepared_text: bool,
     chat_template: Path | None,
     text_only: bool,
+    without_sound: bool,
     threshold: float | None,
     labels: Path | None,
     **conversion: Any,
@@ -79,7 +81,9 @@ def export(
     if prepared_text and task != "embedding":
         raise ExportError("--prepared-text is for --task embedding")
     if task != "generation" and (
-        flag := flags.first_given({"chat_template": chat_template, "text_only": text_only})
+        flag := flags.first_given(
+            {"chat_template": chat_template, "text_only": text_only, "without_sound": without_sound}
+        )
     ):
         raise ExportError(f"{flag} is for --task generation")
     with progress("Loading the model"):
@@ -92,9 +96,10 @@ def export(
             raise ExportError(f"{flag} is for a --task that has classes")
     loaded.constants = values
     if task == "generation":
-        processor = text_tasks.processor_of(loaded, chat_template)
+        processor = text_tasks.processor_of(loaded, chat_template, text_only)
         max_length = max_length or text_tasks.usual_length(loaded)
-        _export_for_generation(processor, loaded, output, kind, max_length, text_only, verify, conversion)
+        parts = {"text_only": text_only, "without_sound": without_sound}
+        _export_for_generation(processor, loaded, output, kind, max_length, parts, verify, conversion)
         return
     program: Any
     if task == "embedding":
@@ -168,20 +173,23 @@ def _export_for_generation(
     output: Path,
     kind: Format,
     max_length: int,
-    text_only: bool,
+    parts: Mapping[str, bool],
     verify: bool,
     conversion: Any,
 ) -> None:
+    is_static, pictures = conversion["target"] in ("gpu", "web"), None
     if kind is LITERTLM:
-        template = litertlm.checked_template(loaded.model.model, processor, max_length)
+        pictures = litertlm.pictures_of(loaded.model.model, processor, is_static)
+        tokenizer = pictures.tokenizer if pictures else processor
+        template = litertlm.checked_template(loaded.model.model, tokenizer, max_length)
     with progress("Exporting"):
-        programs = text_tasks.for_generation(loaded, max_length, text_only)
+        programs = text_tasks.for_generation(loaded, max_length, processor=processor, **parts)
     if kind is LITERTLM:
-        model = converted(
-            litertlm.signatures(programs, conversion["target"] in ("gpu", "web")), verify=verify, **conversion
-        )
+        model = converted(litertlm.signatures(programs, is_static), verify=verify, **conversion)
+        if pictures:
+            pictures.convert(functools.partial(converted, verify=verify, **conversion))
         with progress("Saving"):
-            litertlm.save(model, processor, template, output)
+            litertlm.save(model, tokenizer, template, output, pictures)
         return
     programs = text_tasks.with_tokenizer(programs, loaded, processor)
     if kind is TFLITE:

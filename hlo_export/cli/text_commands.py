@@ -17,20 +17,38 @@ from hlo_export.errors import ExportError, FormatError
 from hlo_export.generation import contract, packed, recordings
 from hlo_export.generation.contract import Notes
 from hlo_export.generation.decoding import steps_of
+from hlo_export.generation.pictures import prompts
+from hlo_export.generation.settings import usual_count
+from hlo_export.tasks.media import PICTURE_SUFFIXES
 
-_USUAL_COUNT = 256  # new tokens
 
-
-def generate(artifact: Path, prompt: str, max_new_tokens: int | None, raw: bool, **options: Any) -> None:
+def generate(
+    artifact: Path,
+    prompt: str | None,
+    images: Sequence[Path],
+    max_new_tokens: int | None,
+    raw: bool,
+    **options: Any,
+) -> None:
+    if prompt is None and not images:
+        raise click.UsageError("Missing argument 'PROMPT'.")
     if artifact.suffix.lower() == ".litertlm":
         raise ExportError(f"LiteRT-LM runs such a file: litert-lm run {artifact}")
     with progress("Loading"):
         steps = steps_of(artifact)
     given = {name: value for name, value in options.items() if value is not None}
-    if recordings.hears(steps):
+    prompt = prompt or ""
+    if recordings.hears(steps) and not images:
         _transcribe(steps, prompt, True, max_new_tokens=max_new_tokens, **given)
     elif given.pop("return_timestamps", False):
         raise ExportError("--timestamps is for speech")
+    elif images or prompts.sees(steps):
+        if contract.ENCODE in steps and not images:  # the one argument is then the picture
+            prompt, images = "", [Path(prompt)]
+        hlo_export.ask(
+            steps, prompt, image=images, raw=raw, max_new_tokens=max_new_tokens, stream=_print, **given
+        )
+        click.echo()
     else:
         _generate(steps, prompt, True, max_new_tokens, raw, **given)
 
@@ -42,12 +60,24 @@ def is_for_generation(artifact: Any) -> bool:
 
 
 def answer(artifact: Any, words: Sequence[str], as_json: bool) -> None:
-    """`run` on a text or a sound. Like transformers' pipeline, it applies no chat template."""
-    if len(words) != 1:
-        raise ExportError("give one sound file, or one text in quotes")
+    """`run` on a text, a sound or pictures. Like transformers' pipeline, it continues a text as it is."""
     steps = steps_of(artifact)
+    images = [
+        word
+        for word in words
+        if prompts.sees(steps) and Path(word).suffix.lower() in PICTURE_SUFFIXES and os.path.isfile(word)
+    ]
+    words = [word for word in words if word not in images]
+    if len(words) > 1 or not (words or images):
+        raise ExportError("give one sound file, or one text in quotes")
     result: Any
-    if recordings.hears(steps):
+    if images or (prompts.sees(steps) and contract.ENCODE in steps):
+        question = text_of(words[0]) if words and images else ""
+        text = hlo_export.ask(steps, question, image=images or words, stream=None if as_json else _print)
+        result = [{"generated_text": text}]
+        if not as_json:
+            click.echo()
+    elif recordings.hears(steps):
         result = _transcribe(steps, words[0], not as_json)
     else:
         text = _generate(steps, prompt := text_of(words[0]), not as_json, raw=True)
@@ -85,8 +115,8 @@ def _generate(
         call = {"prompt": tokenizer(prompt).input_ids}
     else:
         call = {"prompt": _chat(tokenizer, prompt)}
-    if count is None and not notes.settings.keys() & {"max_length", "max_new_tokens"}:
-        count = min(max(notes.max_length - len(call["prompt"]), 1), _USUAL_COUNT)
+    if count is None:
+        count = usual_count(notes.settings, notes.max_length - len(call["prompt"]))
     decode, stop = (
         functools.partial(packed.text_of, tokenizer),
         {*notes.stop, tokenizer.eos_token_id} - {None},

@@ -28,11 +28,24 @@ def _stock(loaded: LoadedModel) -> Any:
     return loaded.model.model
 
 
-def processor_of(loaded: LoadedModel, chat_template: Path | None = None) -> Any:
-    """Its tokenizer, or for speech the processor that holds one."""
+def processor_of(loaded: LoadedModel, chat_template: Path | None, text_only: bool) -> Any:
+    """Its tokenizer, or for speech and pictures the processor that holds one."""
+    from hlo_export.generation.pictures import exporting as seeing  # it imports transformers
+
     model = _stock(loaded)
-    takes_text = model.main_input_name == "input_ids"
-    processor = texts.own_processor(model, "AutoTokenizer" if takes_text else "AutoProcessor", "tokenizer")
+    if seeing.needs_pictures(model) or (seeing.sees(model) and not text_only):
+        try:
+            processor = seeing.processor_of(model)
+        except (OSError, ValueError, TypeError, ImportError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise texts.NoProcessor(
+                f"cannot load the processor of {model.name_or_path}: {reason}{seeing.fix_for(model)}"
+            ) from error
+    else:
+        takes_text = model.main_input_name == "input_ids"
+        processor = texts.own_processor(
+            model, "AutoTokenizer" if takes_text else "AutoProcessor", "tokenizer"
+        )
     if chat_template:
         processor.chat_template = media.text(user_path(chat_template))
     return processor
@@ -42,8 +55,8 @@ def usual_length(loaded: LoadedModel) -> int:
     return min(_USUAL_LENGTH, lengths.longest(_stock(loaded)) or _USUAL_LENGTH)
 
 
-def for_generation(loaded: LoadedModel, max_length: int, text_only: bool) -> dict[str, Program]:
-    programs = hlo_export.export_for_generation(_stock(loaded), max_length=max_length, text_only=text_only)
+def for_generation(loaded: LoadedModel, max_length: int, **options: Any) -> dict[str, Program]:
+    programs = hlo_export.export_for_generation(_stock(loaded), max_length=max_length, **options)
     loaded.require_trained({name for program in programs.values() for name in program.polymorphic.weights})
     return programs
 

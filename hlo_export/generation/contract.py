@@ -14,6 +14,11 @@ from lowering.ir import Module
 ENCODE, PREFILL, DECODE = "encode", "prefill", "decode"
 TOKENS, POSITIONS, MASK, LOGITS, SOURCE = "tokens", "input_pos", "mask", "logits", "source"
 TEXT_LENGTH = "text_length"  # an input only where the rotary factors depend on it
+# A decoder that sees has this program too. The names of its results, which the steps take, start alike.
+EMBED, TOKEN_INPUT = "embed", "prompt_"
+FEATURES, HAS_FEATURES = "prompt_features", "prompt_has_features"
+EMBEDDINGS = "embeddings"  # all those and the tokens in one input, as LiteRT-LM takes them
+POSITION_SHIFT, REACH = "prompt_position_shift", "prompt_reach"
 NEW, CAPACITY, SOURCE_LENGTH = "new", "capacity", "source_length"  # the Dims
 SAMPLES, UNCLIPPED = "samples", "unclipped"  # ports of the program that computes a spectrogram
 SOUND_LENGTH = "sound_length"  # the Dim of a source of samples or frames

@@ -23,6 +23,7 @@ from hlo_export.generation.contract import (
     TOKENS,
     Notes,
 )
+from hlo_export.generation.pictures.prompts import TokenInputs, inputs_for
 from hlo_export.generation.sampling import picker
 from hlo_export.interface.signature import TensorSpec
 from lowering.ir import dtypes
@@ -57,7 +58,8 @@ def generate(
         prompt: token ids, of shape (length,) or (1, length). For an encoder-decoder they are the decoder's,
             and None stands for its start token, with Whisper's language and task.
         source: what the encoder takes: token ids, or a sound's samples or spectrogram. A sound that takes
-            several windows gives the tokens of all, without their stop tokens.
+            several windows gives the tokens of all, without their stop tokens. For pictures it is all that
+            the model's processor gives, or only `pixel_values`, and a decoder's prompt has their tokens.
         max_new_tokens: by default the checkpoint's limit, or as many as fit.
         stop: the tokens that end the result, as its last. By default, the model's end tokens.
         temperature, top_k, top_p, seed: any of the first three asks for sampling, but a temperature of 0
@@ -165,6 +167,9 @@ class Session:
         self._restart = Notes.of(signature).restart
         self._buckets: dict[str, int] = {}
         self.source_ids: np.ndarray | None = None
+        self._pictures, self._token_inputs = None, TokenInputs({})
+        if contract.EMBED in steps:
+            self._pictures, source = source, None
         if (source is None) == (contract.ENCODE in steps):
             raise InputError(
                 "an encoder-decoder needs source=" if source is None else "the model has no encoder"
@@ -180,7 +185,9 @@ class Session:
 
     def _encoded(self, source: Any) -> dict[str, Any]:
         encode = self._steps[contract.ENCODE]
-        (spec,) = encode.signature.inputs
+        spec = encode.signature.inputs[0]
+        if spec.name != contract.SOURCE:
+            return encode.run_in_place(inputs_for(encode.signature, source), {})
         if dtypes.is_float(spec.element):
             array = dtypes.to_array(dtypes.to_numpy(source), spec.element)
         else:
@@ -204,11 +211,12 @@ class Session:
         self, name: str, tokens: Sequence[int], text_length: int, buckets: Mapping[str, int]
     ) -> dict[str, Any]:
         count, step = len(tokens), self._steps[name]
-        if max(tokens) >= self._vocabulary:
+        if max(tokens) >= self._vocabulary and self._length >= self._token_inputs.length:
             raise InputError(f"the token id {max(tokens)} is beyond the vocabulary of {self._vocabulary}")
         self._make_room(self._length + count)
         positions = np.arange(self._length, self._length + count, dtype=np.int32)
         given = {TOKENS: np.array([tokens], np.int32), POSITIONS: positions, **self._cache, **self._crossed}
+        given |= self._token_inputs.for_step(step.signature, self._length, tokens)
         for spec in step.signature.inputs:
             if spec.name == TEXT_LENGTH:
                 given[TEXT_LENGTH] = np.array([text_length], np.int32)
@@ -222,20 +230,24 @@ class Session:
         """Adds all but the last token to the cache."""
         step, end = self._steps[contract.PREFILL], len(text) - 1
         new = step.signature.sizes.dims.get(NEW)
-        tokens = next(spec for spec in step.signature.inputs if spec.name == TOKENS)
-        chunk = min(_CHUNK, new.max or _CHUNK) if new else int(tokens.shape[1])
+        positions = next(spec for spec in step.signature.inputs if spec.name == POSITIONS)
+        chunk = min(_CHUNK, new.max or _CHUNK) if new else int(positions.shape[0])
         buckets = {NEW: min(_bucket(end - self._length), chunk)}
         if not isinstance(step, TFLiteModel):
             self._make_room(len(text))  # so that it compiles for one capacity
-        while left := end - self._length:
+        while (left := end - self._length) > 0:
             if new or left >= chunk:
-                part = text[self._length : self._length + min(chunk, left)]
-                self._step(contract.PREFILL, part, len(text), buckets)
+                part = text[self._length : self._token_inputs.end_of_chunk(self._length + min(chunk, left))]
+                self._step(contract.PREFILL, part, len(text), buckets if len(part) <= buckets[NEW] else {})
             else:
                 self._step(contract.DECODE, [text[self._length]], len(text), {})
+        self._length = end  # the others may have needed the last token too, and `decode` writes it again
 
     def logits_after(self, text: Sequence[int]) -> np.ndarray:
         """Return those of the next token. `text` continues that of the last call."""
+        if self._pictures is not None:
+            self._token_inputs = TokenInputs.of(self._steps[contract.EMBED], self._pictures, text)
+            self._pictures = None
         if self._restart and 0 < self._length <= self._restart < len(text):
             self.clear()
         if self._length < len(text) - 1:

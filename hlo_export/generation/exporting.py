@@ -1,6 +1,7 @@
 """From a stock `transformers` model to the programs that generate with it."""
 
 import dataclasses
+import functools
 import inspect
 import re
 import warnings
@@ -28,7 +29,7 @@ from hlo_export.generation.contract import (
 from hlo_export.verification.report import error_of, tolerance_for
 from lowering.library.extras import optional
 
-_MEDIA = re.compile(r"pixel_values|input_(features|values)|audio_|image_|_patches|^images$")
+_SOUND = re.compile(r"input_(features|values)|audio_")
 _CHUNK = 256  # tokens in one call, on the way to a length that is checked
 _USUAL_SOURCE = 512  # tokens, for a model that states no limit
 _TRIED = (3, 1, 4, 1)  # the lengths of the calls that are compared with the model run without a cache
@@ -43,17 +44,21 @@ def export_for_generation(
     max_length: int,
     max_source_length: int | None = None,
     text_only: bool = False,
+    without_sound: bool = False,
     processor: Any = None,
 ) -> dict[str, Program]:
-    """The programs "prefill", "decode" and, for an encoder-decoder, "encode". Speech also gets "features".
+    """The programs "prefill", "decode" and, for an encoder-decoder, "encode".
+
+    Speech also gets "features", and a decoder that sees pictures "embed".
 
     Args:
         model: a `transformers` model with a language-model head, or a `PeftModel` of one.
         max_length: the most tokens of a prompt and its continuation together.
         max_source_length: the most tokens, samples or frames that an encoder takes. By default, as many
             tokens as it can, or a minute of sound.
-        text_only: leave out the parts that read pictures or sound. Otherwise a model with any is refused.
-        processor: for speech, with the feature extractor and the tokenizer. By default the checkpoint's.
+        text_only: leave out the parts that read pictures or sound.
+        without_sound: leave out a decoder's part that hears. Otherwise such a model is refused.
+        processor: for speech or pictures, with the tokenizer. By default the checkpoint's.
 
     Raises:
         CaptureError: the model's cache is of a kind that is not covered.
@@ -62,6 +67,7 @@ def export_for_generation(
     if not hasattr(getattr(transformers, "cache_utils", None), "DummyLayer"):
         raise ExportError(f"transformers is {transformers.__version__}: pip install 'transformers>=5.27'")
     from hlo_export.generation import caches, speech_models, steps
+    from hlo_export.generation.pictures import exporting as seeing
 
     model = merged(model)
     if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
@@ -73,9 +79,15 @@ def export_for_generation(
             "the model is in training mode, in which it drops its cache\n  fix: call model.eval()"
         )
     _require_length("max_length", max_length, lengths.longest(model))
-    source, source_dim = source_of(model, max_source_length, max_length)
-    if model.main_input_name == "input_ids" and not text_only:
-        _require_text_only(model)
+    if model.main_input_name == "input_ids" and not (text_only or without_sound):
+        _require_no_sound(model, seeing.sees(model))
+    pictures = (
+        None
+        if text_only and not seeing.needs_pictures(model)
+        else seeing.pictures_of(model, processor, max_length)
+    )
+    model = pictures.text_model if pictures else model
+    source, source_dim = pictures.source() if pictures else source_of(model, max_source_length, max_length)
     try:
         stock = steps.Stock(model, source, max_length)
         prefill, decode, encode = steps.Step(stock, False), steps.Step(stock, True), steps.Encode(stock)
@@ -85,11 +97,17 @@ def export_for_generation(
             f"{type(model).__name__} is not covered for generation: {error}\n{_BY_HAND}"
         ) from error
 
+    call: Any = functools.partial(_call, stock)
+    if isinstance(pictures, seeing.EmbeddedPictures):
+        prefill, decode, call = pictures.step(prefill), pictures.step(decode), pictures.extended(call)
+        pictures.check(decode, call, functools.partial(_empty, stock), takes_chunks)
     capacity = Dim(CAPACITY, min=1, max=stock.most_rows)
     stop, start = special_tokens(model)
     notes = Notes(max_length, stop, start, settings=settings.of_model(model), restart=restart)
     programs: dict[str, Program] = {}
-    if source is not None:
+    if pictures:
+        programs, notes = pictures.programs(encode), pictures.with_processor(notes)
+    elif source is not None:
         if speech_models.hears(model):
             programs, notes = speech_models.with_features(notes, model, processor, source, source_dim)
         programs[contract.ENCODE] = export_to_stablehlo(encode, (source,), dynamic_shapes=({1: source_dim},))
@@ -99,7 +117,8 @@ def export_for_generation(
         shapes = {TOKENS: {1: new}, POSITIONS: {0: new}}
         for tensors, dim in ((stock.tensors, capacity), (stock.crossed, source_dim)):
             shapes |= {name: {axis: dim} if (axis := caches.length_axis(name)) else {} for name in tensors}
-        example = _call(stock, count, 0, _empty(stock, 13), count)
+        example = call(count, 0, _empty(stock, 13), count)
+        shapes |= {name: {1: new} for name in example if name.startswith(contract.TOKEN_INPUT)}
         shapes = {name: shapes.get(name, {}) for name in example}
         with warnings.catch_warnings():  # that the tokens must fit into the cache is no news
             warnings.filterwarnings("ignore", f".* needs {_FITS},")
@@ -117,12 +136,13 @@ def export_for_generation(
     }
 
 
-def _require_text_only(model: Any) -> None:
-    takes = inspect.signature(model.forward).parameters
-    if others := [name for name in takes if _MEDIA.search(name) and name != model.main_input_name]:
+def _require_no_sound(model: Any, sees: bool) -> None:
+    takes = list(filter(_SOUND.search, inspect.signature(model.forward).parameters))
+    if takes and getattr(model.config, "audio_config", True) is not None:
+        keeping = ". To keep its pictures, pass without_sound=True, or --without-sound" if sees else ""
         raise ExportError(
-            f"{type(model).__name__} also takes {others[0]}, and the part that reads it cannot be exported\n"
-            "  fix: to export the text model alone, pass text_only=True, or in a shell --text-only"
+            f"{type(model).__name__} also takes {takes[0]}, and the part that reads it cannot be exported\n"
+            f"  fix: to export the text model alone, pass text_only=True, or in a shell --text-only{keeping}"
         )
 
 

@@ -38,6 +38,10 @@ _AS_TFLITE = "  fix: export a .tflite file with --task generation"
 def signatures(programs: Mapping[str, Program], is_static: bool) -> dict[str, Program]:
     """`programs` as the runtime takes them. Only a static file runs on its GPU."""
     prefill, decode = (_with_mask(programs[name]) for name in (contract.PREFILL, contract.DECODE))
+    if contract.EMBED in programs:
+        from hlo_export.generation.pictures.litertlm import taking_rows  # it imports transformers
+
+        prefill, decode = taking_rows(prefill), taking_rows(decode)
     if not all(name.startswith(("kv_cache_k", "kv_cache_v")) for name in prefill.signature.ports.outputs):
         # Its dynamic form cannot resize their state, and its static form feeds padding into it.
         raise ExportError(
@@ -70,6 +74,14 @@ def _with_mask(program: Program) -> Program:
     return Program(dataclasses.replace(module, main=main, inputs=[*module.inputs, MASK], calling=calling))
 
 
+def pictures_of(model: Any, processor: Any, is_static: bool) -> Any:
+    """Return what the file needs for a decoder's pictures, or None if `processor` is for none."""
+    from hlo_export.generation.pictures.litertlm import RuntimePictures  # it imports transformers
+
+    sees = hasattr(processor, "image_processor") and not model.config.is_encoder_decoder
+    return RuntimePictures(model, processor, is_static) if sees else None
+
+
 def checked_template(model: Any, tokenizer: Any, max_length: int) -> str:
     """Return the chat template to pack. Raises all the errors that can be told before the export."""
     if model.config.is_encoder_decoder:
@@ -92,7 +104,9 @@ def checked_template(model: Any, tokenizer: Any, max_length: int) -> str:
     return template.text
 
 
-def save(model: TFLiteModel, tokenizer: Any, template: str, path: str | os.PathLike[str]) -> None:
+def save(
+    model: TFLiteModel, tokenizer: Any, template: str, path: str | os.PathLike[str], pictures: Any = None
+) -> None:
     decode = model[contract.DECODE].signature
     notes = Notes.of(decode)
     dropped = settings.in_effect(notes.settings, settings.SCORING)
@@ -100,7 +114,8 @@ def save(model: TFLiteModel, tokenizer: Any, template: str, path: str | os.PathL
     if notes.settings.get("do_sample"):
         dropped |= settings.in_effect(notes.settings, settings.MORE_SAMPLING)
     settings.warn_of(dropped, "a .litertlm file has no place for")
-    _pack(model, tokenizer, _metadata(notes, tokenizer, template, int(decode.outputs[-1].shape[-1])), path)
+    metadata = _metadata(notes, tokenizer, template, int(decode.outputs[-1].shape[-1]), pictures)
+    _pack(model, tokenizer, metadata, path, pictures.sections if pictures else {})
 
 
 def model_in(path: Path, accelerator: str = "cpu") -> TFLiteModel:
@@ -118,7 +133,13 @@ def model_in(path: Path, accelerator: str = "cpu") -> TFLiteModel:
     raise FormatError(f"{path} holds no model")
 
 
-def _pack(model: TFLiteModel, tokenizer: Any, notes: bytes, path: str | os.PathLike[str]) -> None:
+def _pack(
+    model: TFLiteModel,
+    tokenizer: Any,
+    notes: bytes,
+    path: str | os.PathLike[str],
+    others: Mapping[str, TFLiteModel] = {},
+) -> None:
     packing = optional("litert_lm_builder", "generation")
     builder = packing.LitertLmFileBuilder()
     builder.add_system_metadata(
@@ -138,6 +159,9 @@ def _pack(model: TFLiteModel, tokenizer: Any, notes: bytes, path: str | os.PathL
         builder.add_llm_metadata(str(metadata))
         builder.add_hf_tokenizer(str(words))
         builder.add_tflite_model(str(graph), packing.TfLiteModelType.PREFILL_DECODE)
+        for kind, other in others.items():
+            other.save(section := graph.with_stem(kind))
+            builder.add_tflite_model(str(section), packing.TfLiteModelType[kind])
         with atomic_file(path, LITERTLM) as file:
             builder.build(file)
             _make_reproducible(file)
@@ -157,7 +181,7 @@ def _stop_tokens(own: Sequence[int], tokenizer: Any) -> list[int]:
     return [token for token in dict.fromkeys([*own, tokenizer.eos_token_id]) if token is not None]
 
 
-def _metadata(notes: Notes, tokenizer: Any, template: str, vocabulary: int) -> bytes:
+def _metadata(notes: Notes, tokenizer: Any, template: str, vocabulary: int, pictures: Any = None) -> bytes:
     protocol = optional("litert_lm_builder.runtime.proto.llm_metadata_pb2", "generation")
     metadata = protocol.LlmMetadata(max_num_tokens=notes.max_length, jinja_prompt_template=template)
     metadata.llm_model_type.generic_model.SetInParent()
@@ -174,4 +198,6 @@ def _metadata(notes: Notes, tokenizer: Any, template: str, vocabulary: int) -> b
     sampler.p, sampler.temperature = chosen.get("top_p", 1.0), chosen.get("temperature", 1.0)
     if not tokenizer.chat_template and tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]:
         metadata.start_token.token_ids.ids.append(tokenizer.bos_token_id)  # a template writes its own
+    if pictures:
+        pictures.describe(metadata)
     return metadata.SerializeToString()

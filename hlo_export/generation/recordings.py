@@ -19,7 +19,7 @@ _PIECE, _PAUSE = 30, 0.2  # seconds
 def hears(steps: Mapping[str, Artifact]) -> bool:
     """Tell whether the encoder takes samples or a spectrogram."""
     spec = steps[ENCODE].signature.inputs[0] if ENCODE in steps else None
-    return spec is not None and dtypes.is_float(spec.element) and len(spec.shape) <= 3
+    return spec is not None and spec.name == SOURCE and dtypes.is_float(spec.element)
 
 
 def as_array(source: Any) -> np.ndarray:

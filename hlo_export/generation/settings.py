@@ -49,6 +49,7 @@ _NOT_OBEYED: Mapping[str, Any] = {
     **dict.fromkeys(("force_words_ids", "no_speech_threshold", "logprob_threshold")),
     "compression_ratio_threshold": None,
 }
+_USUAL_COUNT = 256
 USUAL_TOP_K = 50  # transformers', where a checkpoint that samples names none
 
 
@@ -82,6 +83,11 @@ def count_for(settings: Mapping[str, Any], prompt_length: int, room: int) -> int
         return min(settings["max_new_tokens"], room)
     left = settings.get("max_length", 0) - prompt_length
     return min(left, room) if left > 0 else room
+
+
+def usual_count(settings: Mapping[str, Any], room: int) -> int | None:
+    """How many new tokens an answer in words gets, or None if the checkpoint has a limit of its own."""
+    return None if settings.keys() & set(_LENGTHS) else min(max(room, 1), _USUAL_COUNT)
 
 
 def of_model(model: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 class Stock:
     """How to call the model, and what a call with a cache leaves."""
 
-    def __init__(self, model: Any, source: torch.Tensor | None, max_length: int) -> None:
+    def __init__(self, model: Any, source: Any, max_length: int) -> None:
         self.model, self.source = model, source
         # LiteRT-LM lets the capacity pass the length: by a prompt's, and by the step in which it grows.
         self.most_rows = 2 * max_length + 64
@@ -34,8 +34,14 @@ class Stock:
         self.tensors = caches.tensors_of(self.cache)
         self.vocabulary = outputs.logits.shape[-1]
         self.crossed = {} if source is None else caches.tensors_of(cache.cross_attention_cache, "cross_cache")
-        with torch.no_grad():  # the model's own result may be projected, and lacks the encoder's other fields
-            self.encoded: Any = None if source is None else model.get_encoder()(source, return_dict=True)
+        self.encoded: Any = None
+        if isinstance(source, dict):
+            self.encoded = transformers.modeling_outputs.BaseModelOutput(outputs.encoder_last_hidden_state)
+        elif source is not None:
+            with (
+                torch.no_grad()
+            ):  # the model's own result may be projected, and lacks the encoder's other fields
+                self.encoded = model.get_encoder()(source, return_dict=True)
         self.has_states = not all(map(caches.length_axis, self.tensors))
 
     def restart(self) -> int | None:
@@ -46,8 +52,9 @@ class Stock:
         kept = self.model.prepare_inputs_for_generation(ids, **cache).get(self.cache_argument)
         return self.switch if kept is None else None
 
-    def call(self, tokens: torch.Tensor, source: torch.Tensor | None, **more: Any) -> Any:
-        given = {} if source is None else {self.model.main_input_name: source}
+    def call(self, tokens: torch.Tensor, source: Any, **more: Any) -> Any:
+        """`source` is the encoder's one input, or its inputs by name."""
+        given = {self.model.main_input_name: source} if torch.is_tensor(source) else source or {}
         return self.model(**{f"{self.prefix}input_ids": tokens}, **given, **more, return_dict=True)
 
 

@@ -12,6 +12,7 @@ from hlo_export.errors import ExportError
 
 Messages = list[dict[str, Any]]
 
+PICTURE = "HloExportPicture"  # stands for one in a content, if the template looks for this
 _QUESTION, _ANSWER = "HloExportQuestion", "HloExportAnswer"  # to find their places in a prompt
 # The runtime hands over each content as a list of parts, which most templates cannot take.
 _INPUTS = """
@@ -21,8 +22,8 @@ _INPUTS = """
 {% for message in messages %}
 {% set role = "assistant" if message.role == "model" else message.role %}
 {% set joined.text = message.content if message.content is string else "" %}
-{% for part in message.content or [] if part.text is defined %}
-{% set joined.text = joined.text ~ part.text %}
+{% for part in message.content or [] if part.text is defined or part.type == "image" %}
+{% set joined.text = joined.text ~ (part.text if part.text is defined else picture_mark) %}
 {% endfor %}
 {% set joined.messages = (joined.messages + [dict(message, role=role, content=joined.text)])|list %}
 {% endfor %}
@@ -87,6 +88,7 @@ def for_runtime(tokenizer: Any, stop: Collection[int]) -> Template:
         raise refusal(str(error)) from error
     tokens = {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
     names = {"bos_token": "", "eos_token": "", **tokens, "next_question": _QUESTION, "turn_opening": opening}
+    names["picture_mark"] = PICTURE if PICTURE in own else ""
     constants = "".join(f"{{% set {name} = {minijinja.literal(text)} %}}" for name, text in names.items())
     before, after = ((_INPUTS + _BEFORE).replace("\n", ""), _AFTER.replace("\n", ""))
     return Template(constants + before + body + after, opening, turns)
@@ -128,4 +130,7 @@ def _turns(tokenizer: Any, template: str) -> list[Turn]:
             except jinja2.TemplateError:
                 if not system:  # some templates refuse a system message, and then do so in the runtime too
                     raise
+    if PICTURE in template:
+        question = PICTURE + _TALK[0]
+        turns.append(Turn([], question, _rendered(tokenizer, template, _messages([question]))))
     return turns

@@ -10,9 +10,11 @@ import transformers
 
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.errors import ExportError, VerificationError
-from hlo_export.generation import contract, exporting, lengths
+from hlo_export.generation import contract, exporting, lengths, packed
 from hlo_export.generation.contract import LOGITS, SOURCE_LENGTH, Notes
 from hlo_export.generation.decoding import Session, steps_of
+from hlo_export.generation.pictures import exporting as seeing
+from hlo_export.generation.pictures import prompts, samples
 from hlo_export.verification.comparison import usual_tolerance
 from hlo_export.verification.report import Report, Row, error_of, tolerance_for
 
@@ -29,12 +31,51 @@ def verify_generation(
     """The prompts repeat the token ids `text`, or are random. Raises `VerificationError` on a mismatch."""
     steps = steps_of(artifact)
     decode = steps[contract.DECODE]
-    notes = Notes.of(decode.signature)
+    model = seeing.as_exported(model)
     if not model.can_generate() or model.config.is_encoder_decoder != (contract.ENCODE in steps):
         raise ExportError(f"the artifact generates text, and was not made from a {type(model).__name__}")
     if tolerance is None:
         program: Any = None if isinstance(decode, TFLiteModel) else decode
         tolerance = usual_tolerance(decode, program) or tolerance_for(model.dtype)
+    rows = _picture_rows(steps, model, tolerance) if prompts.sees(steps) else []
+    if contract.ENCODE not in steps or not rows:
+        rows += _text_rows(steps, seeing.text_model_of(model), tolerance, text)
+    report = Report(rows, "PyTorch")
+    if not report.ok:
+        failure = VerificationError(
+            f"the logits differ from the model's by more than {tolerance:g}\n{report}"
+        )
+        failure.report = report
+        raise failure
+    return report
+
+
+def _row(session: Session, tokens: Sequence[int], wanted: torch.Tensor, tolerance: float, **more: int) -> Row:
+    """`wanted` has the logits of the last few tokens."""
+    count = len(tokens) - len(wanted)
+    got = np.stack([session.logits_after(tokens[:end]) for end in range(count, len(tokens))])
+    error = error_of(torch.from_numpy(got), wanted)
+    return Row({"prompt": count, "new": len(wanted), **more}, error, LOGITS, error <= tolerance)
+
+
+def _picture_rows(steps: Any, model: Any, tolerance: float) -> list[Row]:
+    """For the smallest of the export's own samples, and for one of middle size."""
+    notes = Notes.of(steps[contract.DECODE].signature)
+    found = samples.samples_of(model, packed.processor_in(notes, "AutoProcessor") if notes.files else None)
+    rooms = [notes.max_length - (1 if contract.ENCODE in steps else x["input_ids"].shape[1]) for x in found]
+    fitting = [(sample, min(_NEW, room)) for sample, room in zip(found, rooms, strict=True) if room > 0]
+    rows = []
+    for index in sorted({0, len(fitting) // 2}):
+        sample, new = fitting[index]
+        tokens, wanted = seeing.generated(model, sample, new)
+        values = max(x.numel() for x in sample.values())
+        rows.append(_row(Session(steps, sample), tokens, wanted, tolerance, pixel_values=values))
+    return rows
+
+
+def _text_rows(steps: Any, model: Any, tolerance: float, text: Sequence[int]) -> list[Row]:
+    decode = steps[contract.DECODE]
+    notes = Notes.of(decode.signature)
     vocabulary = min(int(decode.signature.outputs[-1].shape[-1]), model.get_input_embeddings().num_embeddings)
     words = np.array(text or np.random.default_rng(0).integers(vocabulary, size=256)) % vocabulary
     most = min(notes.max_length, lengths.longest(model) or notes.max_length)
@@ -48,18 +89,8 @@ def verify_generation(
         source = _source(steps, model, words, _SOURCES[index % len(_SOURCES)])
         prompt = [*notes.start, *np.resize(words, count).tolist()][:count]
         tokens, wanted = _eager(model, prompt, source, new)
-        session = Session(steps, source)
-        got = np.stack([session.logits_after(tokens[:end]) for end in range(len(tokens) - new, len(tokens))])
-        error = error_of(torch.from_numpy(got), wanted)
-        rows.append(Row({"prompt": count, "new": new}, error, LOGITS, error <= tolerance))
-    report = Report(rows, "PyTorch")
-    if not report.ok:
-        failure = VerificationError(
-            f"the logits differ from the model's by more than {tolerance:g}\n{report}"
-        )
-        failure.report = report
-        raise failure
-    return report
+        rows.append(_row(Session(steps, source), tokens, wanted, tolerance))
+    return rows
 
 
 def _source(steps: Any, model: Any, words: np.ndarray, count: int) -> torch.Tensor | None:

@@ -21,6 +21,7 @@ from hlo_export.capture.substitutes import (
     pixtral,
     roi_heads,
     segments,
+    tile_grids,
 )
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
@@ -116,6 +117,20 @@ _PIXTRAL: list[tuple[str, list[str], str, Callable[..., Any]]] = [
 _OPTIONAL += [
     Substitute(f"transformers.models.{model}.modeling_{model}", names, {key}, function, needs_trace=False)
     for model, names, key, function in _PIXTRAL
+]
+_TILE_HELPERS = ["unpad_image", "image_size_to_num_patches", "get_anyres_image_grid_shape"]
+_OPTIONAL += [
+    Substitute(
+        f"transformers.models.{model}.modeling_{model}",
+        [f"{owner}.get_image_features", f"{owner}.pack_image_features", *_TILE_HELPERS],
+        {key},
+        tile_grids.tiled_features,
+        needs_trace=False,
+    )
+    for model, owner, key in (
+        ("llava_next", "LlavaNextModel", "25f31005b047"),
+        ("llava_onevision", "LlavaOnevisionModel", "50f6f27578b5"),
+    )
 ]
 # Many of transformers' models have a copy of these methods.
 _MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+")

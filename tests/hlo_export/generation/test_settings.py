@@ -139,15 +139,13 @@ def test_the_check_at_export_passes_the_models_window():
         export_for_generation(model, max_length=64)
 
 
-def test_a_vision_tower_is_left_out_only_on_request():
+def test_a_vision_tower_is_left_out_on_request():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.LlavaConfig(
         vision_config=hf.CLIPVisionConfig(image_size=8, patch_size=4, **sizes),
         text_config=hf.LlamaConfig(**TINY),
     )
     model, prompt = hf.LlavaForConditionalGeneration(config).eval(), tokens(3)
-    with pytest.raises(ExportError, match="also takes pixel_values"):
-        export_for_generation(model, max_length=16)
     edge = to_tflite(export_for_generation(model, max_length=16, text_only=True))
     assert torch.equal(
         generate(edge, prompt, max_new_tokens=5), model.generate(prompt, max_new_tokens=5)[:, 3:]
