@@ -1,6 +1,6 @@
 """What the user chooses for one conversion, besides its target."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -20,6 +20,7 @@ class ConversionOptions:
 
     mode: str | None = None
     samples: Samples = None
+    write_samples: Callable[[Any], None] | None = None  # no choice: has a `TFLiteModel` generate some texts
     input_names: Names = None
     output_names: Names = None
     channels_last: bool | Collection[str] = False

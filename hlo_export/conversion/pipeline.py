@@ -18,13 +18,14 @@ from hlo_export.errors import ExportError
 from lowering.ir import Module
 from lowering.ir.stages import record, run_pass, stage
 from lowering.passes.quantization import rounds_tensors
+from lowering.tflite.quant.weights import INT4_MODES
 
 if TYPE_CHECKING:
     from hlo_export.artifacts.program import Program
 
 DEFAULT_SIGNATURE = "serving_default"
 
-_COMPUTE_ON_INTEGERS = ("dynamic_int8", "dynamic_int4", *CALIBRATED)
+_COMPUTE_ON_INTEGERS = ("dynamic_int8", "dynamic_int4", "dynamic_int4_per_channel", *CALIBRATED)
 
 
 def convert(
@@ -123,7 +124,7 @@ def _quantized(
         draft = draft_for(target, units)
     draft = replace(draft, description=replace(draft.description, quantization=options.mode, grids=grids))
     feeds = {}
-    if calls and options.mode in (*CALIBRATED, "dynamic_int8"):
+    if calls and options.mode in (*CALIBRATED, *INT4_MODES, "dynamic_int8"):
         feeds = samples.feeds(TFLiteModel(draft.written()) if grids else original, calls)
     done = quantize_draft(draft, units, feeds=feeds)
     file = written(draft, {key: unit.entry.main for key, unit in done.items()}, units)

@@ -52,6 +52,7 @@ class Value:
     name: str = ""
     label: str = ""  # the name of the model's weight that a constant comes from
     is_prequantized: bool = False  # whether a constant comes from a stored matrix of 8-bit integers
+    rounded: Value | None = None  # the integers that samples chose for a weight, in place of the nearest int4
     grid: Grid | Scales | None = None
     enlarges: Enlargement | None = None
 

@@ -13,6 +13,8 @@ from lowering.tflite.quant import trained
 
 INT4, FLOAT16 = np.dtype(ml_dtypes.int4), np.dtype("float16")
 BLOCK = 32
+LOWEST_BY_CHANNEL = -7  # without XNNPACK, the kernel for int4 with a scale for each channel misreads -8
+INT4_MODES = ("dynamic_int4", "dynamic_int4_per_channel", "weight_only_int4")
 
 _LAYERS = ("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED")
 _LEAST_SCALE = 1e-12
@@ -41,12 +43,39 @@ def channel_axis(node: Node) -> int:
     return 3 if node.code == "DEPTHWISE_CONV_2D" else 0
 
 
+def takes_int4(node: Node, mode: str) -> bool:
+    """Return whether `mode` has int4 for this layer. XNNPACK's kernels take only whole blocks and bytes."""
+    if mode not in INT4_MODES:
+        return False
+    if mode == "weight_only_int4":
+        return True
+    has_rows = node.code in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
+    return has_rows and node.inputs[1].shape[1] % (BLOCK if mode == "dynamic_int4" else 2) == 0
+
+
+def in_integers(node: Node, mode: str) -> Value:
+    """Return a layer's weight as the int4 or int8 that `mode` stores."""
+    weight = node.inputs[1]
+    if not takes_int4(node, mode):
+        return stored(weight, symmetric(node), INT8)
+    if weight.rounded:
+        return weight.rounded
+    if mode == "dynamic_int4":
+        return stored(weight, in_blocks(weight), INT4)
+    by_channel = stored(weight, symmetric(node, INT4), INT4)
+    is_trained_for_kernel = weight.is_prequantized and mode == "dynamic_int4_per_channel"
+    if is_trained_for_kernel and folding.contents(by_channel).astype(INT8).min() < LOWEST_BY_CHANNEL:
+        return stored(weight, symmetric(node), INT8)
+    return by_channel
+
+
 def computed(
     x: Value, dtype: np.dtype, function: Callable[[np.ndarray], np.ndarray], grid: Grid | Scales | None = None
 ) -> Value:
     """Return the constant `function(x)`, which is worked out only when the file is written."""
     node = Node("COMPUTED", [x], {"function": function}, Location())
     node.outputs.append(Value(dtype, x.shape, node, constant=True, known_at_allocation=True, grid=grid))
+    node.outputs[0].label = x.label
     return node.outputs[0]
 
 
@@ -91,6 +120,9 @@ def in_blocks(weight: Value) -> Scales:
         scales = found.scales.scales.repeat(found.run // BLOCK)
     else:
         scales = np.abs(folding.contents(weight).reshape(-1, BLOCK)).max(1) / 7
-    # The file holds float16, which XNNPACK rounds to bfloat16.
-    scales = np.clip(scales, 2.0**-24, 2.0**15).astype(FLOAT16).astype(ml_dtypes.bfloat16).astype(FLOAT32)
-    return Scales(scales.reshape(weight.shape[0], -1), np.zeros(1, int), block=BLOCK)
+    return Scales(as_block_scales(scales).reshape(weight.shape[0], -1), np.zeros(1, int), block=BLOCK)
+
+
+def as_block_scales(scales: np.ndarray) -> np.ndarray:
+    """Return the nearest scales that blocks can have. The file holds float16, and XNNPACK bfloat16."""
+    return np.clip(scales, 2.0**-24, 2.0**15).astype(FLOAT16).astype(ml_dtypes.bfloat16).astype(FLOAT32)
