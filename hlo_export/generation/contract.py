@@ -47,6 +47,7 @@ class Notes:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # from its generation_config
     restart: int | None = None  # once a text is longer, its cache is computed anew
     sound: Sound | None = None
+    first: int | None = None  # the token with which the model's texts begin
 
     @classmethod
     def of(cls, signature: Signature) -> "Notes":
@@ -59,6 +60,8 @@ class Notes:
             settings = data.get("settings", json.loads(files.get("generation_config.json", "{}")))
             restart = int(data["restart"]) if data.get("restart") else None
             notes = cls(int(data["max_length"]), stop, start, files, binary_files, obeyed(settings), restart)
+            if data.get("first") is not None:
+                notes = dataclasses.replace(notes, first=int(data["first"]))
             return dataclasses.replace(notes, sound=Sound(**data["sound"])) if data.get("sound") else notes
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise FormatError(f"the notes for generation are malformed: {error!r}") from error

@@ -103,7 +103,9 @@ def export_for_generation(
         pictures.check(decode, call, functools.partial(_empty, stock), takes_chunks)
     capacity = Dim(CAPACITY, min=1, max=stock.most_rows)
     stop, start = special_tokens(model)
-    notes = Notes(max_length, stop, start, settings=settings.of_model(model), restart=restart)
+    begin = getattr(model.generation_config, "bos_token_id", None)
+    first = begin if isinstance(begin, int) else None
+    notes = Notes(max_length, stop, start, settings=settings.of_model(model), restart=restart, first=first)
     programs: dict[str, Program] = {}
     if pictures:
         programs, notes = pictures.programs(encode), pictures.with_processor(notes)
