@@ -130,9 +130,9 @@ class _Results:
     def measure(self, calls: Sequence[Outputs]) -> list[OutputQuality]:
         actual = self._tables(calls)
         kept, new = self._matcher.found_in(actual), self._matcher.found_of(actual)
-        if not kept.sought:
+        if not kept.sought and new.sought < _ENOUGH:
             return []
-        found = len(kept.pairs) / kept.sought
+        found = len(kept.pairs) / kept.sought if kept.sought else None
         added = (new.sought - len(new.pairs)) / max(new.sought, kept.sought)
         is_lost = kept.sought >= _ENOUGH and not kept.pairs
         qualities = []

@@ -1,7 +1,7 @@
 """Comparing an artifact for generation with its model, by the logits along the model's own tokens."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,14 @@ import torch
 import transformers
 
 from hlo_export.artifacts.tflite.model import TFLiteModel
+from hlo_export.conversion.quality import relative_error
 from hlo_export.errors import ExportError, VerificationError
 from hlo_export.generation import contract, exporting, lengths, packed
 from hlo_export.generation.contract import LOGITS, SOURCE_LENGTH, Notes
 from hlo_export.generation.decoding import Session, steps_of
 from hlo_export.generation.pictures import exporting as seeing
 from hlo_export.generation.pictures import prompts, samples
-from hlo_export.verification.comparison import usual_tolerance
+from hlo_export.verification.comparison import limit_for, usual_tolerance
 from hlo_export.verification.report import Report, Row, error_of, tolerance_for
 
 _NEW = 8  # tokens after each prompt
@@ -50,11 +51,24 @@ def verify_generation(
     return report
 
 
-def _row(session: Session, tokens: Sequence[int], wanted: torch.Tensor, tolerance: float, **more: int) -> Row:
+def _error_of_rounding(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    """A number that is added to all the logits changes no token, and GPT-2's would hide any error."""
+    actual, expected = ((x - x.mean(-1, keepdim=True)).numpy() for x in (got, wanted))
+    return relative_error([actual], [expected])
+
+
+def _row(
+    session: Session,
+    tokens: Sequence[int],
+    wanted: torch.Tensor,
+    tolerance: float,
+    measure: Callable[[torch.Tensor, torch.Tensor], float] = error_of,
+    **more: int,
+) -> Row:
     """`wanted` has the logits of the last few tokens."""
     count = len(tokens) - len(wanted)
     got = np.stack([session.logits_after(tokens[:end]) for end in range(count, len(tokens))])
-    error = error_of(torch.from_numpy(got), wanted)
+    error = measure(torch.from_numpy(got), wanted)
     return Row({"prompt": count, "new": len(wanted), **more}, error, LOGITS, error <= tolerance)
 
 
@@ -84,12 +98,14 @@ def _text_rows(steps: Any, model: Any, tolerance: float, text: Sequence[int]) ->
     counts = sorted(
         {max(1, min(n, most - new)) for n in (*_PROMPTS, *crossing, *(n + new for n in crossing))}
     )
+    is_real = bool(text) and contract.ENCODE not in steps
+    measure = _error_of_rounding if is_real and limit_for(decode) else error_of
     rows = []
     for index, count in enumerate(counts):
         source = _source(steps, model, words, _SOURCES[index % len(_SOURCES)])
         prompt = [*notes.start, *np.resize(words, count).tolist()][:count]
         tokens, wanted = _eager(model, prompt, source, new)
-        rows.append(_row(Session(steps, source), tokens, wanted, tolerance))
+        rows.append(_row(Session(steps, source), tokens, wanted, tolerance, measure))
     return rows
 
 

@@ -109,3 +109,9 @@ def test_a_ranking_of_fixed_length_is_matched_too(random):
     wanted = np.column_stack(list(detections(random).values()))[None]
     quality = measured(wanted[:, [1, 0, *range(2, 20)]], wanted)
     assert quality.found == 1 and quality.loss == 0
+
+
+def test_results_where_there_were_none_are_added(random):
+    got = detections(random)
+    qualities = Yardstick([{name: x[:0] for name, x in got.items()}], COUNTED).measure([got])
+    assert [(each.found, each.loss) for each in qualities] == [(None, 1)] * 3
