@@ -73,6 +73,9 @@ def overridden(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     if top_p is not None and not 0 < top_p <= 1:
         raise ExportError(f"top_p must be above 0 and at most 1, but is {top_p}")
     asked = {"do_sample": True} if (temperature, top_k, top_p) != (None, None, None) else {}
+    # Whisper's `generate` samples only when its caller asks, and no other model's knows Whisper's settings.
+    unread = ("do_sample",) if "no_timestamps_token_id" in own else ("language", "task", "return_timestamps")
+    own = {name: value for name, value in own.items() if name not in unread}
     settings = obeyed({"top_k": USUAL_TOP_K, **own, **asked, **given})
     return settings | {"do_sample": False} if settings.get("temperature") == 0 else settings
 

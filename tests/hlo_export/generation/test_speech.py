@@ -78,6 +78,19 @@ def test_whisper_follows_timestamps_as_transformers_does(length, settings):
                 assert generate(edge, None, source=source, **settings)[0].tolist() == tokens
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [("whisper", {"do_sample": True}), ("moonshine", {"language": "de", "return_timestamps": True})],
+)
+def test_stored_settings_that_transformers_does_not_read_change_nothing(name, stored):
+    model, extractor = built(name)
+    vars(model.generation_config).update(stored)
+    edge = hlo_export.to_tflite(export_for_generation(model, max_length=32, processor=extractor))
+    wanted = model.generate(features_of(extractor, sound(9000)), max_new_tokens=9)[0, -9:]
+    assert generate(edge, None, source=sound(9000), max_new_tokens=9)[0].tolist() == wanted.tolist()
+
+
 def test_chunks_have_the_times_of_transformers_segments():
     model, extractor, _, edge = exported("whisper")
     segments = model.generate(features_of(extractor, sound(60000)), return_segments=True)["segments"][0]
