@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lowering.ir import BOOL, FLOAT32, INT32, Location
-from lowering.tflite.ir import broadcasts, copies, folding, kernels, rows, spans, transposes
+from lowering.tflite.ir import broadcasts, copies, folding, kernels, rows, slices, spans, transposes
 from lowering.tflite.ir.graph import CHECK_PREFIX, Node, Subgraph, Value
 from lowering.tflite.ir.grids import INT8, UINT8, Grid
 from lowering.tflite.ir.sizes import SizeValues
@@ -349,6 +349,7 @@ class Emitter:
 
         `is_internal` says that only ops in the same XNNPACK partition will read the result.
         """
+        parts = slices.rejoined(parts, axis)
         if len(parts) == 1:
             return parts[0]
         before = parts[0].shape[:axis]
