@@ -1,11 +1,11 @@
-"""Computing float convolutions with fewer products.
+"""Computing float convolutions with fewer products, or in less memory.
 
 This comes after fusion, so a convolution already holds the scales, bias and activation that follow it.
 """
 
 from collections.abc import Sequence
 
-from lowering.tflite.convolutions import few_outputs, subpixel, winograd
+from lowering.tflite.convolutions import few_inputs, few_outputs, subpixel, winograd
 from lowering.tflite.convolutions.layers import Layer, layer_of
 from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.ir.graph import Subgraph, Value
@@ -31,6 +31,8 @@ def spare_products(main: Subgraph, sizes: SizeEnv, profile: Profile, tiles: Sequ
         result = None
         if layer := layer_of(node):
             result = subpixel.from_small(e, layer, convolve) or cheaper(layer)
+        if result is None and tiles:
+            result = few_inputs.with_stacked_rows(e, node)
         if result is None:
             e.nodes.append(node)
         else:

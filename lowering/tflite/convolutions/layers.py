@@ -53,15 +53,21 @@ def same_margins(kernel: Value) -> tuple[Margin, Margin]:
     return rows, columns
 
 
-def layer_of(node: Node) -> Layer | None:
-    """Return `node` as a layer, or None unless it is a plain convolution with stored float weights."""
-    if node.code != "CONV_2D" or any(node.options[key] != 1 for key in _STEPS):
-        return None
+def has_stored_weights(node: Node) -> bool:
+    """Return whether `node` is a convolution without groups, of a computed image by stored float weights."""
+    if node.code != "CONV_2D":
+        return False
     image, kernel, bias = node.inputs
     if not all(x.constant and x.dtype == FLOAT32 and not x.is_prequantized for x in (kernel, bias)):
+        return False
+    return not image.constant and image.shape[3] == kernel.shape[3] and is_static(*kernel.shape)
+
+
+def layer_of(node: Node) -> Layer | None:
+    """Return `node` as a layer, or None unless it is a plain convolution with stored float weights."""
+    if not has_stored_weights(node) or any(node.options[key] != 1 for key in _STEPS):
         return None
-    if image.constant or image.shape[3] != kernel.shape[3] or not is_static(*kernel.shape):
-        return None
+    image, kernel, bias = node.inputs
     margins = same_margins(kernel) if node.options["padding"] == SAME else ((0, 0), (0, 0))
     return Layer(image, kernel, margins, bias, node.options.get(ACTIVATION, 0))
 

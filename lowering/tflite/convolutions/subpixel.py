@@ -33,9 +33,15 @@ _AT_START = np.array([[[-1], [1], [0]], [[1], [0], [0]]]) / 4
 _AT_EDGES = _AT_START, _AT_START[::-1, ::-1]
 
 
+def _is_pointwise(layer: Layer) -> bool:
+    return layer.kernel.shape[1:3] == (1, 1)
+
+
 def _is_worthwhile(e: Emitter, layer: Layer, source: Enlargement | None) -> bool:
     if source is None or source.factor > _MOST_FACTOR:
         return False
+    if _is_pointwise(layer):  # the result is enlarged in place of the image, so it should be no wider
+        return not source.is_bilinear and layer.kernel.shape[0] <= source.image.shape[3]
     if not source.is_bilinear:
         return True
     has_two_edges = all(e.env.proves(le(2, size)) for size in source.image.shape[1:3])
@@ -44,7 +50,7 @@ def _is_worthwhile(e: Emitter, layer: Layer, source: Enlargement | None) -> bool
 
 def from_small(e: Emitter, layer: Layer, convolve: Convolve) -> Value | None:
     """Return the result of a layer that reads an enlarged image, alone or with other channels, or None."""
-    if layer.kernel.shape[1:3] != (3, 3) or layer.margins != same_margins(layer.kernel):
+    if layer.kernel.shape[1:3] not in ((1, 1), (3, 3)) or layer.margins != same_margins(layer.kernel):
         return None
     joined = layer.image.made_by("CONCATENATION")
     images = joined.inputs if joined and joined.options["axis"] == 3 else [layer.image]
@@ -56,6 +62,8 @@ def from_small(e: Emitter, layer: Layer, convolve: Convolve) -> Value | None:
         source = part.image.enlarges
         if source is None or not _is_worthwhile(e, layer, source):
             terms.append(convolve(part))
+        elif _is_pointwise(part):
+            terms.append(_repeated(e, dataclasses.replace(part, image=source.image).emit(e), source.factor))
         elif source.is_bilinear:
             terms.append(_bilinear(e, part, source, convolve))
         else:
@@ -75,6 +83,12 @@ def _parts(e: Emitter, layer: Layer, images: list[Value]) -> Iterator[Layer]:
     for number, (image, end) in enumerate(zip(images, ends, strict=True)):
         kernel = sliced(e, layer.kernel, {3: (end - image.shape[3], end, 1)})
         yield Layer(image, kernel, layer.margins, bias=layer.bias if number == 0 else None)
+
+
+def _repeated(e: Emitter, image: Value, factor: int) -> Value:
+    """Return the nearest enlargement of `image`. XNNPACK concatenates only a few parts at a time."""
+    copies = [image] * 4 if factor == 2 else [e.concatenate([image] * factor, 3)] * factor
+    return e.depth_to_space(e.concatenate(copies, 3), factor)
 
 
 def _by_phase(e: Emitter, layer: Layer, image: Value, down: np.ndarray, across: np.ndarray) -> Layer:

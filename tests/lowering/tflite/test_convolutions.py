@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from hlo_export import to_tflite
-from lowering.tflite.convolutions import winograd
+from lowering.tflite.convolutions import few_inputs, winograd
 from tests.harness import Case, assert_matches, check, f32
 
 BATCH, H, W = Dim("batch", min=1, max=3), Dim("h", min=3, max=300), Dim("w", min=3, max=300)
@@ -73,11 +73,69 @@ def test_by_default_a_tiled_output_depends_on_its_own_window(padding):
     assert ops_of(file)["CONV_2D"] == 16
 
 
-@pytest.mark.parametrize(("outputs", "padding"), [(1, 0), (3, 1), (5, 2)])
-def test_a_layer_with_few_outputs_is_computed_by_rows(outputs, padding):
-    layers = nn.Sequential(nn.Conv2d(32, outputs, 3, padding=padding), nn.ReLU())
+@pytest.mark.parametrize(
+    ("outputs", "taps", "padding"), [(1, 3, 0), (3, 3, 1), (5, 3, 2), (3, 9, 4), (1, 4, 1), (2, (5, 3), 2)]
+)
+def test_a_layer_with_few_outputs_is_computed_by_rows(outputs, taps, padding):
+    layers = nn.Sequential(nn.Conv2d(32, outputs, taps, padding=padding), nn.ReLU())
     assert ops_of(assert_keeps_to_windows(Case(layers[0], f32(BATCH, 32, H, W)), PLACES))["CONV_2D"] == 2
     check(Case(layers, f32(BATCH, 32, H, W)), "tflite", PLACES)
+
+
+@pytest.fixture
+def stacks(monkeypatch):
+    """Whether each convolution had its rows stacked. Small images count too."""
+    results, stack = [], few_inputs.with_stacked_rows
+
+    def recorded(e, node):
+        result = stack(e, node)
+        if node.code == "CONV_2D":
+            results.append(result is not None)
+        return result
+
+    monkeypatch.setattr(few_inputs, "_LEAST_SAVING", 1)
+    monkeypatch.setattr(few_inputs, "with_stacked_rows", recorded)
+    return results
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(3, 6, 7, stride=2, padding=3),
+        nn.Conv2d(1, 6, 3, padding=1),
+        nn.Conv2d(2, 6, (6, 4), padding="same"),
+        nn.Conv2d(2, 6, (5, 7), padding="same", dilation=(2, 3)),
+        nn.Conv2d(4, 6, (5, 9), stride=(3, 1), padding=(4, 9), dilation=(2, 2)),
+        nn.Conv2d(3, 6, 5, padding=2, padding_mode="reflect"),
+        nn.Sequential(nn.ZeroPad2d((5, 0, 1, 4)), nn.Conv2d(3, 6, 7), nn.BatchNorm2d(6)),
+    ],
+)
+def test_a_large_window_on_few_channels_has_its_rows_stacked(stacks, layer):
+    channels = next(layer.parameters()).shape[1]
+    assert_keeps_to_windows(Case(layer, f32(BATCH, channels, H, W)), PLACES)
+    assert set(stacks) == {True}
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 20, 31), (BATCH, 3, 9, 9), (1, 3, Dim("h", min=1, max=40), 1)], ids=str
+)
+def test_stacked_rows_at_fixed_and_tiny_sizes(stacks, shape):
+    check(Case(nn.Sequential(nn.Conv2d(3, 6, 7, stride=2, padding=3), nn.ReLU()), f32(*shape)), "tflite")
+    assert set(stacks) == {True}
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "gathers"),
+    [
+        (nn.Conv2d(3, 8, 7, stride=2), {}, 1),
+        (nn.Conv2d(3, 8, 7, stride=2), {"winograd": False}, 0),
+        (nn.Conv2d(3, 8, 3, stride=2), {}, 0),
+        (nn.Conv2d(3, 8, 16, stride=16), {}, 0),
+        (nn.Conv2d(8, 8, 7), {}, 0),
+    ],
+)
+def test_rows_are_stacked_only_where_that_saves_memory(layer, options, gathers):
+    assert ops_of(to_tflite(wide(layer, size=224).export(), **options)).get("GATHER", 0) == gathers
 
 
 def test_a_causal_kernel_ignores_what_it_masks():
@@ -141,10 +199,11 @@ def test_counting_a_mask_stays_exact():
 
 
 class Up(nn.Module):
-    def __init__(self, mode, factor, joins):
+    def __init__(self, mode, factor, joins, taps=3, outputs=4):
         super().__init__()
         self.mode, self.factor, self.joins = mode, factor, joins
-        self.layers = nn.Sequential(nn.Conv2d(3 + 3 * joins, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU())
+        layer = nn.Conv2d(3 + 3 * joins, outputs, taps, padding="same")
+        self.layers = nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU())
 
     def forward(self, x):
         large = F.interpolate(x, scale_factor=self.factor, mode=self.mode)
@@ -163,6 +222,16 @@ def test_a_convolution_of_an_enlarged_image(mode, factor, joins):
     places = [{"batch": 2, "h": 2, "w": 2}, *PLACES]
     ops = ops_of(check(Case(Up(mode, factor, joins), f32(BATCH, 3, h, w)), "tflite", places))
     assert not ops.keys() & {"DEPTHWISE_CONV_2D", "RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR"}
+
+
+@pytest.mark.parametrize("joins", [False, True])
+@pytest.mark.parametrize("factor", [2, 3, 4])
+def test_a_pointwise_convolution_comes_before_a_nearest_enlargement(factor, joins):
+    h, w = Dim("h", min=1, max=20), Dim("w", min=1, max=20)
+    case = Case(Up("nearest", factor, joins, taps=1, outputs=2), f32(BATCH, 3, h, w))
+    ops = ops_of(assert_keeps_to_windows(case, [{"batch": 2, "h": 1, "w": 1}, *PLACES]))
+    assert ops["CONV_2D"] == 1 + joins
+    assert "RESIZE_NEAREST_NEIGHBOR" not in ops
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
