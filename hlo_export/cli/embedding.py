@@ -1,5 +1,7 @@
 """A sentence embedding, pooled as a sentence-transformers checkpoint says."""
 
+import contextlib
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -7,8 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from hlo_export.artifacts.program import Program
 from hlo_export.errors import ExportError, FormatError
-from hlo_export.tasks import texts
+from hlo_export.interface.task import EMBEDDING, Task
+from hlo_export.tasks import padding, texts
 from lowering.library.extras import optional
 
 # In the order in which they are joined, with the keys that older checkpoints use.
@@ -135,6 +139,19 @@ class Embedder(torch.nn.Module):
 
     def example(self) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.ones(2, 3, dtype=torch.int64), torch.ones(2, 3, dtype=torch.int64)
+
+    def task(self, program: Program, longest: int) -> Task:
+        """Return the notes for `program`, which is the export of this module."""
+        tokenizer, task = None, Task(EMBEDDING, token_inputs=list(program.signature.ports.inputs))
+        with contextlib.suppress(texts.NoProcessor):  # the artifact then takes only token ids
+            tokenizer = texts.tokenizer_of(self.model)
+            task = texts.with_tokenizer(task, tokenizer, longest)
+        ids = torch.arange(3, 8)[None]
+        text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        ignored = padding.ignored_padding(
+            program, self.model, lambda **batch: self(**batch)["embedding"], text, longest, tokenizer
+        )
+        return dataclasses.replace(task, ignored_padding=ignored)
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> dict[str, torch.Tensor]:
         states = self.model.base_model(input_ids=input_ids, attention_mask=attention_mask)[0]

@@ -29,6 +29,8 @@ class Task:
     for_mediapipe: bool = False  # whether it has one size, and the outputs that MediaPipe Tasks expects
     token_inputs: Sequence[str] = ()  # what the tokenizer must give for each input, such as "input_ids"
     unknown_token: int | None = None
+    # For each side whose padding changes no result: the least and the most token that it may hold.
+    ignored_padding: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     # The tokenizer's, by name. A .tflite file keeps them in an archive, and not with the fields above.
     files: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
 

@@ -19,7 +19,7 @@ from hlo_export.errors import ExportError
 from hlo_export.export import export_to_stablehlo
 from hlo_export.interface import task as tasks
 from hlo_export.interface.task import Task
-from hlo_export.tasks import heads, pictures, texts
+from hlo_export.tasks import heads, padding, pictures, texts
 from hlo_export.tasks.processing import Processing, processing_of
 
 Side: TypeAlias = int | tuple[int, int] | None
@@ -74,6 +74,8 @@ def export_for_task(
         notes = texts.with_tokenizer(notes, tokenizer, longest)
         program = _on_texts(checkpoint.model, tokenizer, notes, longest, dynamism)
         notes = dataclasses.replace(notes, token_inputs=list(program.signature.ports.inputs))
+        if notes.name == tasks.TEXT_CLASSIFICATION:  # the other task also gives scores for the padding
+            notes = _with_ignored_padding(notes, program, checkpoint.model, tokenizer, longest)
         own_labels = texts.labels_of(checkpoint.model)
     checkpoint.require_trained(program.polymorphic.weights)
     notes = dataclasses.replace(notes, labels=_checked_labels(program, notes, labels, own_labels))
@@ -176,6 +178,13 @@ def _on_texts(model: Any, tokenizer: Any, task: Task, longest: int, dynamism: st
         dynamism=dynamism,
     )
     return opening_at(program, {(0, 0): 1})
+
+
+def _with_ignored_padding(task: Task, program: Program, model: Any, tokenizer: Any, longest: int) -> Task:
+    text = texts.example_inputs(tokenizer, 1, max(longest // 2, tokenizer.num_special_tokens_to_add() + 1))
+    logits = texts.TextClassifier(model, task).logits  # scores near 0 and 1 would hide a difference
+    ignored = padding.ignored_padding(program, model, logits, text, longest, tokenizer)
+    return dataclasses.replace(task, ignored_padding=ignored)
 
 
 def _checked_labels(

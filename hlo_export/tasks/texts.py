@@ -33,11 +33,19 @@ class TextClassifier(torch.nn.Module):
         attention_mask: torch.Tensor,
         token_type_ids: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
+        logits = self.logits(input_ids, attention_mask, token_type_ids)
+        return {"scores": logits.softmax(-1) if self.is_per_token else scores_of(logits, self.model)}
+
+    def logits(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        token_type_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         takes = inspect.signature(self.model.forward).parameters
         offered = {"attention_mask": attention_mask, "token_type_ids": token_type_ids, "use_cache": False}
         given = {name: value for name, value in offered.items() if name in takes and value is not None}
-        logits = self.model(input_ids=input_ids, **given).logits
-        return {"scores": logits.softmax(-1) if self.is_per_token else scores_of(logits, self.model)}
+        return self.model(input_ids=input_ids, **given).logits
 
 
 def scores_of(logits: torch.Tensor, model: Any) -> torch.Tensor:

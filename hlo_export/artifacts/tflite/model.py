@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from hlo_export.artifacts.artifact import Artifact
-from hlo_export.artifacts.tflite import checks, device, mapped, report
+from hlo_export.artifacts.tflite import checks, device, mapped, report, unpadding
 from hlo_export.artifacts.tflite.description import (
     Description,
     PaddedAxes,
@@ -248,7 +248,8 @@ class TFLiteModel(Artifact):
                 found = self._on_device(feed)
             else:
                 self._reserve(list(feed.values())[: len(inputs)])
-                found = checks.run(self._runner, self.file, self._selected, feed)
+                call = functools.partial(checks.run, self._runner, self.file, self._selected)
+                found = unpadding.run(call, self.stored_signature, feed)
             flat = [found[name] for name in self._names[self._selected][1]]
             self._state[self._selected].update(ports.results(flat).state)
         results = ports.results(map(_as_floats, flat, _each(self._grids.outputs)))
