@@ -6,7 +6,7 @@ PEER ?= HEAD
 SEED ?= 0
 COUNT ?= 80
 
-BENCHMARKS := tflite xla forms start dynamic quantization generation imported training
+BENCHMARKS := tflite xla forms start loading dynamic quantization generation imported training
 NAME := $(BENCHMARKS)
 
 DEV := $(ENVS)/dev
@@ -141,6 +141,15 @@ bench/imported: $(DEV)/ready
 
 bench/start: $(DEV)/ready
 	$(DEV)/bin/python -m benchmarks.start_up
+
+bench/loading: $(DEV)/ready
+	rm -rf build/peer && mkdir -p build/peer && git archive $(PEER) | tar -x -C build/peer
+	$(DEV)/bin/hlo-export export HuggingFaceTB/SmolLM2-135M-Instruct -o build/smol.tflite --task generation \
+		--max-length 2048 --quantize dynamic_int8
+	$(DEV)/bin/hlo-export export sentence-transformers/all-MiniLM-L6-v2 -o build/minilm.tflite --task embedding
+	$(DEV)/bin/python -m benchmarks.loading build/smol.tflite --beside build/peer
+	$(DEV)/bin/python -m benchmarks.loading build/minilm.tflite
+	$(DEV)/bin/python -m benchmarks.text_batches build/minilm.tflite
 
 bench/dynamic: $(ENVS)/vision/ready
 	$(ENVS)/vision/bin/python -m benchmarks.dynamic_export

@@ -1,6 +1,6 @@
 """Private memory, and the time from `TFLiteModel.load` to the first result, on Linux.
 
-    python benchmarks/loading.py FILE.tflite... [--beside CHECKOUT] [--rounds N]
+    python -m benchmarks.loading FILE.tflite... [--beside CHECKOUT] [--rounds N]
 
 A file is for generation, or takes token ids and a mask. Each load has a fresh process, and is timed in CPU
 seconds, those of its children included. `--beside` also loads with the code of another checkout.
@@ -40,7 +40,8 @@ print(json.dumps([times[1] - times[0], max(memory) - memory[0]]))
 def load(file: Path, checkout: Path, cache: str) -> list[float]:
     environment = {**os.environ, "PYTHONPATH": str(checkout), "HLO_EXPORT_CACHE": cache}
     command = [sys.executable, "-P", "-c", LOAD, str(file)]
-    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    return json.loads(done.stdout) if done.returncode == 0 else sys.exit(done.stderr)
 
 
 def main() -> None:
@@ -56,10 +57,14 @@ def main() -> None:
         found: dict[str, list[list[float]]] = {}
         for _ in range(options.rounds):
             with tempfile.TemporaryDirectory() as cache:
-                ways = {"the other checkout": options.beside, "first": ours, "second": ours}
-                for way, checkout in ways.items():
+                for way, checkout, folder in [
+                    ("by the other checkout", options.beside, cache),
+                    ("first", ours, cache),
+                    ("second", ours, cache),
+                    ("with the cache off", ours, "off"),
+                ]:
                     if checkout:
-                        found.setdefault(way, []).append(load(file, checkout, cache))
+                        found.setdefault(way, []).append(load(file, checkout, folder))
         reference = next(iter(found.values()))
         for way, rounds in found.items():
             time, memory = map(statistics.median, zip(*rounds, strict=True))

@@ -1,24 +1,20 @@
 """The time of a padded batch of texts in `TFLiteModel`, over that of one call of the same file.
 
-python -m benchmarks.text_batches [FILE.tflite]
+python -m benchmarks.text_batches FILE.tflite
 
-The file is one for a task on text, and by default that of all-MiniLM-L6-v2.
+The file is for embedding or text classification.
 """
 
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hlo_export import TFLiteModel
-from hlo_export.cli import main as command
 
-CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"
 ROUNDS = 9
 LENGTHS = {
     "16 texts of 8 to 128 tokens": np.linspace(8, 128, 16),
@@ -49,11 +45,7 @@ def compare(model: TFLiteModel, lengths: np.ndarray) -> str:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        file = sys.argv[1] if sys.argv[1:] else str(Path(folder, "net.tflite"))
-        if not sys.argv[1:]:
-            command(["export", CHECKPOINT, "-o", file, "--task", "embedding"], standalone_mode=False)
-        model = TFLiteModel.load(file)
+    model = TFLiteModel.load(sys.argv[1])
     print("| Batch | Padding | Over one call | Largest difference |\n|---|---|---|---|")
     for name, lengths in LENGTHS.items():
         print(f"| {name} | {compare(model, lengths.astype(int))} |", flush=True)

@@ -31,7 +31,7 @@ from hlo_export.runtime.litert.in_place import InPlaceRunner
 from hlo_export.runtime.litert.runner import Runner
 from lowering.ir import Parameters, Results, dtypes
 from lowering.tflite import packages
-from lowering.tflite.file import container
+from lowering.tflite.file import container, packing
 from lowering.tflite.ir.grids import Grid
 from shape_inference import evaluate
 
@@ -223,7 +223,10 @@ class TFLiteModel(Artifact):
         late_shape = self.description.late_shape
         buckets = [bucket.signature for each in self.description.buckets.values() for bucket in each.buckets]
         place = self.description.target, self.accelerator, buckets
-        return Report(self.file.size, ops, *delegation, late_shape, self.quantization, limits, *place)
+        suits_cache = packing.suits_weight_cache(self.file.packed())
+        return Report(
+            self.file.size, ops, *delegation, late_shape, self.quantization, limits, *place, suits_cache
+        )
 
     def __repr__(self) -> str:
         return f"TFLiteModel({'; limit: '.join(map(str, [self.signature, *self.signature.limits]))})"

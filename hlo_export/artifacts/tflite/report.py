@@ -124,6 +124,7 @@ class Report:
     target: str = "cpu"
     accelerator: str = "cpu"  # the one that the delegation is of
     buckets: Sequence[str] = ()  # the static signatures that stand for dynamic ones
+    suits_weight_cache: bool = True  # whether XNNPACK's cache of packed weights can tell them all apart
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(dataclasses.replace(self, quantization=None))
@@ -147,6 +148,7 @@ class Report:
             "undelegated": _listed(self.undelegated),
             "undelegated, on integers": _listed(self.undelegated_integer),
             "sized while running": self.late_shape and f"from {self.late_shape}",
+            "weight cache": not self.suits_weight_cache and "unsafe, since XNNPACK would confuse two weights",
             "limits": "; ".join(self.limits),
         }
         return "\n".join(f"{label}: {text}" for label, text in rows.items() if text)

@@ -264,6 +264,7 @@ def test_equal_bytes_that_pack_differently_are_not_confused(tmp_path, folder, se
     file.save(tmp_path / "net.tflite")
     torch.testing.assert_close(TFLiteModel.load(tmp_path / "net.tflite")(x), file(x), rtol=0, atol=0)
     assert any(folder.glob("*.packed")) == is_shared
+    assert ("weight cache: unsafe" in str(file.report())) != is_shared
 
 
 class Windows(torch.nn.Module):
