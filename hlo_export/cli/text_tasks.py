@@ -15,7 +15,6 @@ from hlo_export.cli.sources import LoadedModel, TensorsOnly
 from hlo_export.errors import ExportError
 from hlo_export.generation import contract, lengths, packed
 from hlo_export.interface.formats import user_path
-from hlo_export.interface.task import EMBEDDING, Task
 from hlo_export.tasks import media, texts
 from hlo_export.verification.report import Report
 
@@ -87,7 +86,4 @@ def for_embedding(checkpoint: str, loaded: LoadedModel, max_length: int | None, 
         embedder, embedder.example(), dynamic_shapes=(axes, axes), dynamism=dynamism
     )
     loaded.require_trained(program.polymorphic.weights)
-    notes = Task(EMBEDDING, token_inputs=list(program.signature.ports.inputs))
-    with contextlib.suppress(texts.NoProcessor):  # the artifact then takes only token ids
-        notes = texts.with_tokenizer(notes, texts.tokenizer_of(model), most)
-    return opening_at(program, {(0, 0): 1}).derived(notes.attached_to)
+    return opening_at(program, {(0, 0): 1}).derived(embedder.task(program, most).attached_to)

@@ -14,6 +14,7 @@ import shutil
 import stat
 import sys
 import tempfile
+import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
@@ -189,6 +190,7 @@ def _written(folder: Path, size: int, write: Callable[[BinaryIO], str | None]) -
         if (digest := write(file)) is None:
             return None
         os.fchmod(file.fileno(), 0o400)  # XNNPACK would overwrite a file that it does not accept
+        os.utime(file.fileno(), (time.time(), time.time() - 2))  # so that a coarse clock shows the next write
         unless_kept.pop_all()
     return file, digest
 
