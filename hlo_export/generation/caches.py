@@ -1,12 +1,13 @@
 """A `transformers` cache whose tensors are a program's inputs and outputs."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from transformers import cache_utils
 
 from hlo_export.errors import CaptureError
+from hlo_export.generation.contract import MASK
 
 _ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _HYBRID = (
@@ -43,29 +44,56 @@ def _state_name(letter: str, layer: int, number: int) -> str:
     return f"kv_cache_{letter}_{layer}" + f"_{number}" * bool(number)
 
 
+def windows_of(cache: Any) -> dict[str, int]:
+    """Return the sliding window of each tensor of a stock cache that has one."""
+    windows = {index: getattr(layer, "sliding_window", None) for index, layer in enumerate(cache.layers)}
+    names = (name for name in tensors_of(cache) if length_axis(name))
+    return {name: window for name in names if (window := windows[int(name.split("_")[3])])}
+
+
+def capacity_of(given: Mapping[str, torch.Tensor], windowed: Collection[str]) -> Any:
+    """Return the count of positions that a step's inputs have room for."""
+    if MASK in given:
+        return given[MASK].shape[-1]
+    whole = (name for name in given if name.startswith("kv_cache_k") and name not in windowed)
+    return next((given[name].shape[2] for name in whole), 0)
+
+
+def without_first(tensors: Mapping[str, torch.Tensor], windowed: Collection[str], count: int) -> dict[str, torch.Tensor]:
+    """Return the cache without the first `count` positions of the tensors that are `windowed`."""
+    kept = dict(tensors)
+    for name in windowed:
+        axis: Any = length_axis(name)
+        kept[name] = kept[name].narrow(axis, count, kept[name].shape[axis] - count)
+    return kept
+
+
 class _Rows(cache_utils.DynamicLayer):
-    """Room for every position, also under a sliding window. The model's own mask hides the rest."""
+    """Room for the last of `capacity` positions, or for all. The model's own mask hides the unused."""
 
     is_compileable = True  # so that the model makes that mask in every case
 
-    def hold(self, tensors: Tensors, index: int, start: torch.Tensor, capacity: Any) -> None:
+    def hold(self, tensors: Tensors, index: int, start: torch.Tensor, count: Any, capacity: Any) -> None:
         self.tensors, self.names = tensors, (f"kv_cache_k_{index}", f"kv_cache_v_{index}")
-        self.start, self.capacity, self.is_initialized = start, capacity, True
+        self.start, self.count, self.is_initialized = start, count, True
+        self.capacity = self.rows = capacity
         if self.names[0] in tensors:
             self.keys, self.values = tensors[self.names[0]], tensors[self.names[1]].mT
+            self.rows = self.keys.shape[2]
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        places = self.start + torch.arange(keys.shape[2])
+        places = self.start - (self.capacity - self.rows) + torch.arange(keys.shape[2])
         for name, axis, new in zip(self.names, (2, 3), (keys, values.mT), strict=True):
             self.tensors[name] = self.tensors[name].index_copy(axis, places, new)
         self.keys, self.values = self.tensors[self.names[0]], self.tensors[self.names[1]].mT
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
-        return self.start
+        # A later start fails in `update`. The limit shows the converter which keys the mask surely hides.
+        return self.start.clamp(max=self.capacity - self.count)
 
-    def get_mask_sizes(self, query_length: Any) -> tuple[Any, int]:
-        return self.capacity, 0
+    def get_mask_sizes(self, query_length: Any) -> tuple[Any, Any]:
+        return self.rows, self.capacity - self.rows
 
     def get_max_length(self) -> Any:
         return self.capacity
@@ -77,10 +105,9 @@ class _RowsAndStates(_Rows, cache_utils.LinearAttentionLayer):
         cache_utils.LinearAttentionLayer.__init__(self, number_of_states)
 
 
-def holding(stock: Any, tensors: Tensors, start: torch.Tensor) -> Any:
-    """A cache with the kinds of layers that `stock` has. Its updates go to `tensors`."""
-    rows = (x.shape[axis] for name, x in tensors.items() if (axis := length_axis(name)))
-    cache, capacity = cache_utils.DynamicCache(), next(rows, 0)
+def holding(stock: Any, tensors: Tensors, start: torch.Tensor, count: Any, capacity: Any) -> Any:
+    """A cache with the kinds of layers that `stock` has, for `count` tokens. Its updates go to `tensors`."""
+    cache = cache_utils.DynamicCache()
     cache.layer_class_to_replicate = None
     for index, old in enumerate(stock.layers):
         if type(old) in _ATTENTION:
@@ -91,7 +118,7 @@ def holding(stock: Any, tensors: Tensors, start: torch.Tensor) -> Any:
             layer = (_RowsAndStates if type(old) in _HYBRID else type(old))(old.number_of_states)
             _resume(layer, index, tensors, start)
         if isinstance(layer, _Rows):
-            layer.hold(tensors, index, start, capacity)
+            layer.hold(tensors, index, start, count, capacity)
             layer.is_sliding = old.is_sliding
         cache.layers.append(layer)
     return cache

@@ -12,6 +12,7 @@ from hlo_export.interface.signature import GENERATION, Signature
 from lowering.ir import Module
 
 ENCODE, PREFILL, DECODE = "encode", "prefill", "decode"
+LOOKAHEAD, DRAFT = "lookahead", 3  # `decode` for a token and so many guessed ones after it
 TOKENS, POSITIONS, MASK, LOGITS, SOURCE = "tokens", "input_pos", "mask", "logits", "source"
 TEXT_LENGTH = "text_length"  # an input only where the rotary factors depend on it
 # A decoder that sees has this program too. The names of its results, which the steps take, start alike.
@@ -20,6 +21,7 @@ FEATURES, HAS_FEATURES = "prompt_features", "prompt_has_features"
 EMBEDDINGS = "embeddings"  # all those and the tokens in one input, as LiteRT-LM takes them
 POSITION_SHIFT, REACH = "prompt_position_shift", "prompt_reach"
 NEW, CAPACITY, SOURCE_LENGTH = "new", "capacity", "source_length"  # the Dims
+WINDOW_ROWS = "window_rows"  # the Dim of a cache that holds only the last of the `capacity` positions
 SAMPLES, UNCLIPPED = "samples", "unclipped"  # ports of the program that computes a spectrogram
 SOUND_LENGTH = "sound_length"  # the Dim of a source of samples or frames
 
@@ -47,6 +49,7 @@ class Notes:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # from its generation_config
     restart: int | None = None  # once a text is longer, its cache is computed anew
     sound: Sound | None = None
+    window: int | None = None  # the most positions that a layer with `window_rows` reads for a token
     first: int | None = None  # the token with which the model's texts begin
 
     @classmethod
@@ -62,6 +65,7 @@ class Notes:
             notes = cls(int(data["max_length"]), stop, start, files, binary_files, obeyed(settings), restart)
             if data.get("first") is not None:
                 notes = dataclasses.replace(notes, first=int(data["first"]))
+            notes = dataclasses.replace(notes, window=int(data["window"])) if data.get("window") else notes
             return dataclasses.replace(notes, sound=Sound(**data["sound"])) if data.get("sound") else notes
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise FormatError(f"the notes for generation are malformed: {error!r}") from error

@@ -21,13 +21,15 @@ from hlo_export.generation.contract import (
     SOURCE_LENGTH,
     TEXT_LENGTH,
     TOKENS,
+    WINDOW_ROWS,
     Notes,
 )
+from hlo_export.generation.drafting import Drafter
 from hlo_export.generation.pictures.prompts import TokenInputs, inputs_for
 from hlo_export.generation.sampling import picker
 from hlo_export.interface.signature import TensorSpec
 from lowering.ir import dtypes
-from shape_inference import evaluate
+from shape_inference import evaluate, symbol
 
 _CHUNK = 128  # tokens of a prompt in one call, whose attention scores then stay in the CPU's cache
 _GROWTH = 64  # rows that the cache gains at a time on LiteRT
@@ -116,8 +118,11 @@ def continuation(
             "  fix: ask for fewer, or export with a larger max_length"
         )
     pick, new = picker(settings, text, int(max_new_tokens), ends, session.source_ids, seed), list[int]()
+    logits_after = session.logits_after
+    if session.lookahead_file is not None and not settings.get("do_sample"):
+        logits_after = Drafter(session, len(text) + max_new_tokens).logits_after
     while len(new) < max_new_tokens and ends.isdisjoint(new[-1:]):
-        new.append(pick(session.logits_after(text), text))
+        new.append(pick(logits_after(text), text))
         text.append(new[-1])
         if stream:
             stream(new[-1])
@@ -160,11 +165,14 @@ class Session:
 
     def __init__(self, steps: Mapping[str, Artifact], source: Any) -> None:
         self._steps, self._length, self._capacity = steps, 0, 0
+        self._dropped = 0  # positions before the first that the tensors with a sliding window hold
         signature = steps[contract.DECODE].signature
         self._dims, self._vocabulary = signature.sizes.dims, signature.outputs[-1].shape[-1]
         self._specs = [spec for spec in signature.inputs if spec.name in signature.ports.outputs]
         self._cache = {spec.name: self._zeros(spec) for spec in self._specs}
-        self._restart = Notes.of(signature).restart
+        notes, lookahead = Notes.of(signature), steps.get(contract.LOOKAHEAD)
+        self._restart, self._window = notes.restart, notes.window
+        self.lookahead_file = lookahead.file if isinstance(lookahead, TFLiteModel) else None
         self._buckets: dict[str, int] = {}
         self.source_ids: np.ndarray | None = None
         self._pictures, self._token_inputs = None, TokenInputs({})
@@ -177,10 +185,11 @@ class Session:
         self._crossed = {} if source is None else self._encoded(source)
 
     def clear(self) -> None:
-        self._length, self._cache = 0, {spec.name: self._zeros(spec) for spec in self._specs}
+        self._length = self._dropped = 0
+        self._cache = {spec.name: self._zeros(spec) for spec in self._specs}
 
     def _zeros(self, spec: TensorSpec, count: int = 0) -> np.ndarray:
-        sizes = {CAPACITY: self._capacity, NEW: count}
+        sizes = {CAPACITY: self._capacity, WINDOW_ROWS: self._capacity - self._dropped, NEW: count}
         return np.zeros([evaluate(size, sizes) for size in spec.shape], spec.element)
 
     def _encoded(self, source: Any) -> dict[str, Any]:
@@ -203,8 +212,15 @@ class Session:
         is_litert = isinstance(self._steps[contract.DECODE], TFLiteModel)
         wanted = -(-rows // _GROWTH) * _GROWTH if is_litert else _bucket(rows)
         self._capacity = min(wanted, self._dims[CAPACITY].max or wanted)
+        leaving = 0
+        if self._window and is_litert:  # XLA would compile for each count of rows
+            leaving = max(self._length - self._window + 1 - self._dropped, 0)
+            self._dropped += leaving
         for spec in self._specs:
             old, self._cache[spec.name] = np.asarray(self._cache[spec.name]), self._zeros(spec)
+            old = old[
+                tuple(slice(leaving if size == symbol(WINDOW_ROWS) else 0, None) for size in spec.shape)
+            ]
             self._cache[spec.name][tuple(map(slice, old.shape))] = old
 
     def _step(
@@ -220,7 +236,7 @@ class Session:
         for spec in step.signature.inputs:
             if spec.name == TEXT_LENGTH:
                 given[TEXT_LENGTH] = np.array([text_length], np.int32)
-            elif spec.name == MASK:  # LiteRT-LM wants one, and no program reads it
+            elif spec.name == MASK:  # only its shape counts
                 given[MASK] = self._zeros(spec, count)
         results = step.run_in_place(given, {**self._buckets, **buckets})
         self._cache, self._length = {key: results[key] for key in self._cache}, self._length + count
@@ -252,4 +268,18 @@ class Session:
             self.clear()
         if self._length < len(text) - 1:
             self._prefill(text)
+        self._length = len(text) - 1  # the rows of a wrong draft are written again
         return np.array(self._step(contract.DECODE, text[-1:], len(text), {})[LOGITS]).ravel()
+
+    def can_look_ahead(self, text: Sequence[int], draft: Sequence[int]) -> bool:
+        """Return whether the cache is ready for `logits_ahead` as it is.
+
+        It grows only where `decode` would make it, as sums over another capacity may round differently.
+        """
+        fits = len(text) - 1 <= self._length and len(text) + len(draft) <= self._capacity
+        return fits and max(text[-1], *draft) < self._vocabulary
+
+    def logits_ahead(self, text: Sequence[int], draft: Sequence[int]) -> np.ndarray:
+        """Return a row of logits for `text`, and one for each more token of `draft`."""
+        self._length = len(text) - 1
+        return np.asarray(self._step(contract.LOOKAHEAD, [text[-1], *draft], len(text), {})[LOGITS])[0]

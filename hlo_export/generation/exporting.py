@@ -1,5 +1,6 @@
 """From a stock `transformers` model to the programs that generate with it."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -19,11 +20,13 @@ from hlo_export.generation import contract, lengths, settings
 from hlo_export.generation.contract import (
     CAPACITY,
     LOGITS,
+    MASK,
     NEW,
     POSITIONS,
     SOURCE_LENGTH,
     TEXT_LENGTH,
     TOKENS,
+    WINDOW_ROWS,
     Notes,
 )
 from hlo_export.verification.report import error_of, tolerance_for
@@ -33,8 +36,10 @@ _SOUND = re.compile(r"input_(features|values)|audio_")
 _CHUNK = 256  # tokens in one call, on the way to a length that is checked
 _USUAL_SOURCE = 512  # tokens, for a model that states no limit
 _TRIED = (3, 1, 4, 1)  # the lengths of the calls that are compared with the model run without a cache
+_SHORTEST_DRAFTED = 32  # a text with fewer tokens hardly repeats itself
 _MOST_TRIED = 8192  # rows of the cache in those calls
-_FITS = f"{NEW} <= {CAPACITY}"
+_FITS = (f"{NEW} <= {CAPACITY}", f"{NEW} <= {WINDOW_ROWS}", f"{WINDOW_ROWS} <= {CAPACITY}")
+_MODEL_ERRORS = (CaptureError, RuntimeError, TypeError, ValueError, AttributeError, LookupError)
 _BY_HAND = "  fix: export it with export_to_stablehlo, and pass its cache in and out yourself"
 
 
@@ -49,7 +54,8 @@ def export_for_generation(
 ) -> dict[str, Program]:
     """The programs "prefill", "decode" and, for an encoder-decoder, "encode".
 
-    Speech also gets "features", and a decoder that sees pictures "embed".
+    Speech also gets "features", and a decoder that sees pictures "embed". Most models also get "lookahead",
+    with which `generate` checks several guessed tokens at once.
 
     Args:
         model: a `transformers` model with a language-model head, or a `PeftModel` of one.
@@ -92,7 +98,7 @@ def export_for_generation(
         stock = steps.Stock(model, source, max_length)
         prefill, decode, encode = steps.Step(stock, False), steps.Step(stock, True), steps.Encode(stock)
         takes_chunks, restart = _checked(stock, prefill, decode, max_length), stock.restart()
-    except (CaptureError, RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
+    except _MODEL_ERRORS as error:
         raise CaptureError(
             f"{type(model).__name__} is not covered for generation: {error}\n{_BY_HAND}"
         ) from error
@@ -101,11 +107,18 @@ def export_for_generation(
     if isinstance(pictures, seeing.EmbeddedPictures):
         prefill, decode, call = pictures.step(prefill), pictures.step(decode), pictures.extended(call)
         pictures.check(decode, call, functools.partial(_empty, stock), takes_chunks)
-    capacity = Dim(CAPACITY, min=1, max=stock.most_rows)
     stop, start = special_tokens(model)
     begin = getattr(model.generation_config, "bos_token_id", None)
     first = begin if isinstance(begin, int) else None
-    notes = Notes(max_length, stop, start, settings=settings.of_model(model), restart=restart, first=first)
+    notes = Notes(
+        max_length,
+        stop,
+        start,
+        settings=settings.of_model(model),
+        restart=restart,
+        window=stock.window,
+        first=first,
+    )
     programs: dict[str, Program] = {}
     if pictures:
         programs, notes = pictures.programs(encode), pictures.with_processor(notes)
@@ -116,26 +129,39 @@ def export_for_generation(
         source_dim = speech_models.encoded_dim(programs[contract.ENCODE]) or source_dim
 
     def exported(step: torch.nn.Module, count: int, new: Any) -> Program:
-        shapes = {TOKENS: {1: new}, POSITIONS: {0: new}}
-        for tensors, dim in ((stock.tensors, capacity), (stock.crossed, source_dim)):
+        least = 1 if new else count
+        capacity, window_rows = (
+            Dim(name, min=least, max=stock.most_rows) for name in (CAPACITY, WINDOW_ROWS)
+        )
+        shapes = {TOKENS: {1: new}, POSITIONS: {0: new}, MASK: {2: new, 3: capacity}}
+        for tensors, dim in (
+            (stock.tensors, capacity),
+            (stock.windows, window_rows),
+            (stock.crossed, source_dim),
+        ):
             shapes |= {name: {axis: dim} if (axis := caches.length_axis(name)) else {} for name in tensors}
         example = call(count, 0, _empty(stock, 13), count)
         shapes |= {name: {1: new} for name in example if name.startswith(contract.TOKEN_INPUT)}
         shapes = {name: shapes.get(name, {}) for name in example}
         with warnings.catch_warnings():  # that the tokens must fit into the cache is no news
-            warnings.filterwarnings("ignore", f".* needs {_FITS},")
+            warnings.filterwarnings("ignore", f".* needs ({'|'.join(_FITS)}),")
             program = export_to_stablehlo(step, (), example, dynamic_shapes=shapes)
         coverage = program.signature.coverage
-        limits = [limit for limit in coverage.limits if limit.needs != _FITS]
+        limits = [limit for limit in coverage.limits if limit.needs not in _FITS]
         module = dataclasses.replace(coverage, limits=limits).attached_to(program.polymorphic)
-        return Program(notes.attached_to(module) if step is decode else module, origin=program.origin)
+        has_notes = step is decode and count == 1
+        return Program(notes.attached_to(module) if has_notes else module, origin=program.origin)
 
     new = Dim(NEW, min=1, max=max_length)
-    return {
+    programs = {
         contract.PREFILL: exported(prefill, 2, new) if takes_chunks else exported(prefill, 1, None),
         contract.DECODE: exported(decode, 1, None),
         **programs,
     }
+    # A wrong guess cannot be taken out of a state, nor out of the factors that a text's length picks.
+    if takes_chunks and not (stock.has_states or stock.switch) and max_length >= _SHORTEST_DRAFTED:
+        programs[contract.LOOKAHEAD] = exported(decode, 1 + contract.DRAFT, None)
+    return programs
 
 
 def _require_no_sound(model: Any, sees: bool) -> None:
@@ -198,12 +224,16 @@ def _empty(stock: Any, capacity: int) -> dict[str, torch.Tensor]:
 
 
 def _call(
-    stock: Any, count: int, start: int, cache: Mapping[str, torch.Tensor], text_length: int
+    stock: Any, count: int, start: int, cache: Mapping[str, torch.Tensor], text_length: int, dropped: int = 0
 ) -> dict[str, torch.Tensor]:
+    """`dropped` counts the positions before the first that the tensors with a window hold."""
     positions = torch.arange(start, start + count, dtype=torch.int32)
     crossed = {name: x.contiguous() for name, x in stock.crossed.items()}
     length = {TEXT_LENGTH: torch.tensor([text_length], dtype=torch.int32)} if stock.switch else {}
-    return {TOKENS: _tokens_at(stock, positions), POSITIONS: positions, **length, **cache, **crossed}
+    given = {TOKENS: _tokens_at(stock, positions), POSITIONS: positions, **length, **cache, **crossed}
+    if stock.takes_mask:
+        given[MASK] = torch.zeros(1, 1, count, dropped + cache[min(stock.windows)].shape[2])
+    return given
 
 
 def _tokens_at(stock: Any, positions: torch.Tensor) -> torch.Tensor:
@@ -212,6 +242,14 @@ def _tokens_at(stock: Any, positions: torch.Tensor) -> torch.Tensor:
 
 def _checked(stock: Any, prefill: torch.nn.Module, decode: torch.nn.Module, max_length: int) -> bool:
     """Compares the steps with the model run without a cache. Returns whether they take chunks of tokens."""
+    if stock.windows:
+        with contextlib.suppress(*_MODEL_ERRORS):
+            return _compared(stock, prefill, decode, max_length)
+        stock.windows = {}  # it may still be right with every position kept
+    return _compared(stock, prefill, decode, max_length)
+
+
+def _compared(stock: Any, prefill: torch.nn.Module, decode: torch.nn.Module, max_length: int) -> bool:
     tolerance, room = tolerance_for(stock.model.dtype), min(max_length, _MOST_TRIED)
     short = min(sum(_TRIED), max_length)
     # Mamba's scan starts from no state whenever it gets several tokens.
@@ -234,13 +272,17 @@ def _error(
 
     A model that takes the cache's size for the tokens' count goes wrong the sooner, the larger it is.
     """
+    from hlo_export.generation.caches import without_first
+
     cache, logits, compared = _empty(stock, max(capacity, total)), [], min(sum(_TRIED), total)
     length, chunk = total - compared, _CHUNK if in_chunks else 1
     for start in range(0, length, chunk):
         cache = prefill(**_call(stock, min(chunk, length - start), start, cache, total))
+    dropped = max(length - stock.window + 1, 0) if stock.window else 0
+    cache = without_first(cache, stock.windows, dropped)
     for most in _TRIED if in_chunks else [1] * compared:
         if count := min(most, total - length):
-            cache = decode(**_call(stock, count, length, cache, total))
+            cache = decode(**_call(stock, count, length, cache, total, dropped))
             logits.append(cache.pop(LOGITS))
             length += count
     last = {"logits_to_keep": compared} if "logits_to_keep" in stock.takes else {}

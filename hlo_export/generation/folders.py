@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hlo_export.artifacts import bundle
 from hlo_export.artifacts.program import Program
-from hlo_export.generation.contract import DECODE, EMBED, ENCODE, PREFILL
+from hlo_export.generation.contract import DECODE, EMBED, ENCODE, LOOKAHEAD, PREFILL
 from hlo_export.interface.atomic import atomic_folder
 from hlo_export.interface.formats import FolderFormat
 from hlo_export.interface.signature import FEATURES
@@ -16,7 +16,8 @@ def _parts(folder: Path) -> set[Path]:
     encode, prefill, decode = (bundle.parts(folder / name) for name in (ENCODE, PREFILL, DECODE))
     if not (prefill and decode):  # an autoencoder's bundles may be called encode and decode too
         return set()
-    return encode | prefill | decode | bundle.parts(folder / FEATURES) | bundle.parts(folder / EMBED)
+    others = (bundle.parts(folder / name) for name in (FEATURES, EMBED, LOOKAHEAD))
+    return encode.union(prefill, decode, *others)
 
 
 GENERATION_FOLDER = FolderFormat("a folder for generation", "", _parts)

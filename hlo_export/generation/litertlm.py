@@ -20,7 +20,7 @@ from hlo_export.artifacts.tflite import mapped
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.errors import ExportError, FormatError
 from hlo_export.generation import contract, exporting, lengths, rehearsal, settings, templates
-from hlo_export.generation.contract import CAPACITY, MASK, NEW, Notes
+from hlo_export.generation.contract import CAPACITY, MASK, NEW, WINDOW_ROWS, Notes
 from hlo_export.interface.atomic import atomic_file
 from hlo_export.interface.formats import LITERTLM
 from lowering.ir import FLOAT32, Builder
@@ -52,15 +52,18 @@ def signatures(programs: Mapping[str, Program], is_static: bool) -> dict[str, Pr
     capacity = Notes.of(decode.signature).max_length
     capacity += sympy.isprime(capacity)  # the runtime takes a prime for a placeholder
     chunk = min(_STATIC_CHUNK, 1 << (capacity // 2).bit_length() - 1)
+    rows = {name: capacity for name in (CAPACITY, WINDOW_ROWS) if name in decode.signature.sizes.dims}
     return {
-        f"{contract.PREFILL}_{chunk}": prefill.refine(**{NEW: chunk, CAPACITY: capacity}),
-        contract.DECODE: decode.refine(**{CAPACITY: capacity}),
+        f"{contract.PREFILL}_{chunk}": prefill.refine(**{NEW: chunk}, **rows),
+        contract.DECODE: decode.refine(**rows),
     }
 
 
 def _with_mask(program: Program) -> Program:
     """The runtime aborts without this input, though the model makes its own mask from the positions."""
     module = program.polymorphic
+    if MASK in module.inputs:
+        return program
     b, count = Builder(module.sizes), len(module.inputs)
     rewriter = Rewriter(b)
     parameters = rewriter.parameters_like(module.main)

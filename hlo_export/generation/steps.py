@@ -11,6 +11,7 @@ from hlo_export.generation import caches, lengths
 from hlo_export.generation.contract import LOGITS, TEXT_LENGTH
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+_LEAST_SAVED = 64  # rows, for which it pays to drop what lies before a window
 
 
 class Stock:
@@ -43,6 +44,18 @@ class Stock:
             ):  # the model's own result may be projected, and lacks the encoder's other fields
                 self.encoded = model.get_encoder()(source, return_dict=True)
         self.has_states = not all(map(caches.length_axis, self.tensors))
+        windows = caches.windows_of(self.cache).items()
+        self.windows = {name: window for name, window in windows if window + _LEAST_SAVED < max_length}
+
+    @property
+    def window(self) -> int | None:
+        """The longest window of the tensors that need not keep every position."""
+        return max(self.windows.values(), default=None)
+
+    @property
+    def takes_mask(self) -> bool:
+        """Whether the steps need an input that tells the capacity, because no tensor of the cache does."""
+        return bool(self.windows) and self.windows.keys() >= set(filter(caches.length_axis, self.tensors))
 
     def restart(self) -> int | None:
         """The length past which the model's `generate` drops its cache, as Phi-3's does."""
@@ -82,12 +95,16 @@ class Step(torch.nn.Module):
     def forward(self, tokens: torch.Tensor, input_pos: torch.Tensor, **given: torch.Tensor) -> dict[str, Any]:
         stock, start = self.stock, input_pos[0].long()
         tensors = {name: given[name] for name in stock.tensors}
-        cache = caches.holding(stock.cache, tensors, start)
+        capacity = caches.capacity_of(given, stock.windows)
+        cache = caches.holding(stock.cache, tensors, start, tokens.shape[1], capacity)
+        if stock.window:
+            dropped = capacity - given[min(stock.windows)].shape[2]
+            is_whole = (start - stock.window + 1).clamp(min=0) >= dropped
+            torch._assert_async(is_whole, "the cache lacks a part of the sliding window")
         options: dict[str, Any] = {"use_cache": True}
         if f"{stock.prefix}position_ids" in stock.takes:
             options[f"{stock.prefix}position_ids"] = (start + torch.arange(tokens.shape[1]))[None]
         if not stock.has_states:  # without one, some models make their own, as long as the tokens so far
-            capacity = cache.get_mask_sizes(tokens.shape[1], 0)[0]
             options[f"{stock.prefix}attention_mask"] = torch.ones(1, capacity, dtype=torch.int64)
         if stock.crossed:
             crossed = {name: given[name] for name in stock.crossed}

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from hlo_export.errors import CaptureError
+from hlo_export.generation.caches import capacity_of
 from hlo_export.generation.contract import FEATURES, HAS_FEATURES, POSITION_SHIFT, REACH, TOKEN_INPUT
 from hlo_export.generation.pictures.prompts import USUAL_TYPE, is_token_types
 from lowering.aten.internals import pytree
@@ -126,11 +127,13 @@ class Cut:
                 results[f"{TOKEN_INPUT}{name}_{index}"] = zeros.masked_scatter(is_picked, rows.float())
         return results
 
-    def feeding(self, given: Tensors, start: torch.Tensor) -> Any:
+    def feeding(self, given: Tensors, start: torch.Tensor, capacity: Any) -> Any:
         """Within this context, the language model gets `given` for the tokens from `start` on."""
-        return self._intercepted(functools.partial(self._fed, given, start))
+        return self._intercepted(functools.partial(self._fed, given, start, capacity))
 
-    def _fed(self, given: Tensors, start: torch.Tensor, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _fed(
+        self, given: Tensors, start: torch.Tensor, capacity: Any, arguments: dict[str, Any]
+    ) -> dict[str, Any]:
         count = given[FEATURES].shape[1]
         places = start + torch.arange(count, dtype=torch.int32)
 
@@ -147,7 +150,8 @@ class Cut:
         if self.masks:
             masks = _by_kind(arguments[_MASK])
             for index, kind in enumerate(self.masks):
-                masks[kind] = _widened(masks[kind], places, given[REACH][0, :, index])
+                dropped = capacity - masks[kind].shape[-1]  # the positions before a sliding window's rows
+                masks[kind] = _widened(masks[kind], places - dropped, given[REACH][0, :, index])
             arguments[_MASK] = masks.get("", masks)
         for name, dtype in self.per_token.items():
             new, own = given[TOKEN_INPUT + name].to(dtype), arguments.get(name)
@@ -205,11 +209,11 @@ class Embed(torch.nn.Module):
 class SeeingStep(torch.nn.Module):
     """A step that also takes its tokens' part of what `Embed` gave."""
 
-    def __init__(self, step: torch.nn.Module, cut: Cut) -> None:
+    def __init__(self, step: Any, cut: Cut) -> None:
         super().__init__()
         self.model, self.step, self.cut, self.training = cut.model, step, cut, False
 
     def forward(self, tokens: torch.Tensor, input_pos: torch.Tensor, **given: torch.Tensor) -> Tensors:
         others = {name: x for name, x in given.items() if not name.startswith(TOKEN_INPUT)}
-        with self.cut.feeding(given, input_pos[0]):
+        with self.cut.feeding(given, input_pos[0], capacity_of(others, self.step.stock.windows)):
             return self.step(tokens, input_pos, **others)

@@ -44,7 +44,7 @@ def test_xla_compiles_for_each_bucket(name):
 def test_the_cache_is_written_in_place():
     _, programs, edge = exported("llama")
     assert edge.report().ops.keys().isdisjoint({"BROADCAST_TO", "SPARSE_TO_DENSE"})
-    assert edge.report().ops["DYNAMIC_UPDATE_SLICE"] == 8
+    assert edge.report().ops["DYNAMIC_UPDATE_SLICE"] == 12
     decode = programs["decode"]
     shapes = decode.signature.shapes_at({"capacity": 32})
     given = {
