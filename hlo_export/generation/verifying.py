@@ -73,17 +73,15 @@ def _row(
 
 
 def _picture_rows(steps: Any, model: Any, tolerance: float) -> list[Row]:
-    """For the smallest of the export's own samples, and for one of middle size."""
+    """For the export's own samples of the two smallest sizes."""
     notes = Notes.of(steps[contract.DECODE].signature)
     found = samples.samples_of(model, packed.processor_in(notes, "AutoProcessor") if notes.files else None)
-    rooms = [notes.max_length - (1 if contract.ENCODE in steps else x["input_ids"].shape[1]) for x in found]
-    fitting = [(sample, min(_NEW, room)) for sample, room in zip(found, rooms, strict=True) if room > 0]
-    rows = []
-    for index in sorted({0, len(fitting) // 2}):
-        sample, new = fitting[index]
-        tokens, wanted = seeing.generated(model, sample, new)
-        values = max(x.numel() for x in sample.values())
-        rows.append(_row(Session(steps, sample), tokens, wanted, tolerance, pixel_values=values))
+    by_size, rows = {max(x.numel() for x in sample.values()): sample for sample in found}, []
+    for size, sample in list(by_size.items())[:2]:
+        room = notes.max_length - (1 if contract.ENCODE in steps else sample["input_ids"].shape[1])
+        if room > 0:
+            tokens, wanted = seeing.generated(model, sample, min(_NEW, room))
+            rows.append(_row(Session(steps, sample), tokens, wanted, tolerance, pixel_values=size))
     return rows
 
 

@@ -37,6 +37,7 @@ CONFIGS = {
     "smolvlm": _decoder("smolvlm", _TEXT, _TOWER, pad_token_id=0),
     "idefics3": _decoder("idefics3", _TEXT, _TOWER, pad_token_id=0),
     "gemma3": _decoder("gemma3", _WINDOWED, _TOWER, mm_tokens_per_image=16),
+    "gemma3_sliding": _decoder("gemma3", {**_TEXT, "sliding_window": 6}, _TOWER, mm_tokens_per_image=16),
     "paligemma": _decoder("paligemma", {**_WINDOWED, "model_type": "gemma2"}, _TOWER, projection_dim=32),
     "qwen2_vl": _decoder(
         "qwen2_vl", _ROTARY, {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
@@ -163,5 +164,5 @@ def inputs_for(name, sizes, before=3, after=4):
     ids = torch.cat([*parts, torch.randint(3, 99, [after])])[None]
     marks = (ids == PICTURE).long()
     types = {"gemma3": {"token_type_ids": marks}, "paligemma": {"token_type_ids": 0 * marks}}
-    types = {"mm_token_type_ids": marks} if name.startswith("qwen") else types.get(name, {})
+    types = {"mm_token_type_ids": marks} if name.startswith("qwen") else types.get(name.partition("_")[0], {})
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types, **inputs}

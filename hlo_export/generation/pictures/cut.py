@@ -48,7 +48,8 @@ class Cut:
         is_shifted = positions is not None and (positions != torch.arange(count)).any()
         self.position_axes = positions.shape[:-1] if is_shifted or getattr(positions, "ndim", 0) > 2 else None
         masks = _by_kind(found.get(_MASK))
-        self.masks = [kind for kind, mask in masks.items() if _sees_ahead(mask)]
+        used = {"", *(getattr(self.reader.config, "layer_types", None) or masks)}
+        self.masks = [kind for kind, mask in masks.items() if kind in used and _sees_ahead(mask)]
         # Other arguments have a row for each token, or for each that a mask among them picks.
         self.per_token: dict[str, torch.dtype] = {}
         self.picked: dict[str, Any] = {}

@@ -52,7 +52,15 @@ def samples_of(model: Any, processor: Any) -> list[Tensors]:
         raise CaptureError("no input could be made for its pictures; pass its processor as processor=")
     if model.config.is_encoder_decoder and found[0].keys() == {PIXELS}:
         found += _at_other_sides(model, found[0][PIXELS].shape[1], _ENCODER_SIDES, False)
-    return sorted(found, key=lambda sample: sum(x.numel() for x in sample.values()))
+    found.sort(key=lambda sample: sum(x.numel() for x in sample.values()))
+    # The first is the example, and a picture of one token would not show that such tokens see each other.
+    return sorted(found, key=lambda sample: "input_ids" in sample and _count(model, sample) == 1)
+
+
+def _count(model: Any, sample: Tensors) -> int:
+    """Return that of the pictures' tokens, or of all if the model names none."""
+    prompt = sample["input_ids"][0].tolist()
+    return prompt.count(picture_token(model)) or len(prompt)
 
 
 def accepted(model: Any, found: Mapping[str, Any]) -> Tensors:
@@ -177,8 +185,7 @@ def _completed(model: Any, pictures: Tensors) -> Tensors | None:
 
 def dims_of(model: Any, samples: Sequence[Tensors], max_length: int) -> Mapping[str, dict[int, Any]]:
     """An axis is dynamic if it differs between samples. Axes that always agree share a Dim."""
-    prompts = [each["input_ids"][0].tolist() for each in samples if "input_ids" in each]
-    counts = [prompt.count(picture_token(model)) or len(prompt) for prompt in prompts]
+    counts = [_count(model, each) for each in samples if "input_ids" in each]
     found: dict[str, dict[int, Any]] = {name: {} for name in samples[0]}
     dims, prompt = dict[tuple[int, ...], Any](), Dim("prompt", min=1, max=max_length)
     for name, x in samples[0].items():
@@ -190,7 +197,7 @@ def dims_of(model: Any, samples: Sequence[Tensors], max_length: int) -> Mapping[
             sizes = tuple(each[name].shape[axis] for each in samples)
             if len(set(sizes)) > 1:
                 # Swin has another path for each side that is below its window's.
-                least = min(sizes) if x.ndim == 4 and not prompts else 1
+                least = min(sizes) if x.ndim == 4 and not counts else 1
                 dim = _dim(f"{name}_{axis}", sizes, least, counts, max_length)
                 found[name][axis] = dims.setdefault(sizes, dim)
     return found

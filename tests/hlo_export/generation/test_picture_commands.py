@@ -51,7 +51,7 @@ def answer(model, processor, paths):
         }
         inputs = processor.apply_chat_template([{"role": "user", "content": content}], **options)
     else:
-        text = {"text": QUESTION} if model.main_input_name == "input_ids" else {}
+        text = {"text": QUESTION} if hasattr(processor, "image_token") else {}
         inputs = processor(images=images, **text, return_tensors="pt")
         inputs.pop("labels", None)
     start = inputs["input_ids"].shape[1] if "input_ids" in inputs else 1

@@ -11,11 +11,12 @@ import transformers as hf
 from hlo_export import CaptureError, ExportError, export_for_generation, generate, to_tflite
 from hlo_export.generation.decoding import Session, steps_of
 from hlo_export.generation.pictures.cut import Cut
+from hlo_export.generation.pictures.samples import samples_of
 from tests.harness.vision_language_models import CONFIGS, PICTURE, built, inputs_for
 
 NEW = 5
 # The pictures' sizes, and the words before each and after the last. Chunks have 128 tokens.
-PROMPTS = [([(1, 2)], 1, 0), ([(2, 3), (4, 1)], 3, 4), ([(1, 1)], 120, 30)]
+PROMPTS = [([(1, 2)], 1, 0), ([(2, 3), (4, 1)], 3, 4), ([(2, 1)], 120, 30)]
 QUICK = ("gemma3", "trocr")
 
 
@@ -111,3 +112,21 @@ def test_a_part_that_cannot_be_exported_is_left_out_only_on_request():
         export_for_generation(hf.Qwen2AudioForConditionalGeneration(config).eval(), max_length=16)
     with pytest.raises(ExportError, match="a prompt with a picture takes 19 tokens"):
         export_for_generation(built("llava"), max_length=16)
+
+
+@pytest.mark.sampled
+def test_a_model_that_also_hears_can_keep_its_pictures():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    heads = {**sizes, "num_key_value_heads": 2, "head_dim": 16}
+    text = {**heads, "vocab_size": 260, "vocab_size_per_layer_input": 260, "hidden_size_per_layer_input": 4}
+    config = hf.Gemma4Config(
+        text_config={**text, "global_head_dim": 16, "use_bidirectional_attention": "vision"},
+        vision_config={**heads, "patch_size": 2, "pooling_kernel_size": 2},
+        audio_config={"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
+        image_token_id=PICTURE,
+    )
+    model = hf.Gemma4ForConditionalGeneration(config).eval()
+    with pytest.raises(ExportError, match="without_sound=True"):
+        export_for_generation(model, max_length=600)
+    edge = to_tflite(export_for_generation(model, max_length=600, without_sound=True))
+    assert_same_logits(edge, model, samples_of(model, None)[2])
