@@ -11,7 +11,7 @@ import numpy as np
 
 from hlo_export.artifacts.loading import load_artifact
 from hlo_export.artifacts.tflite import device
-from hlo_export.artifacts.tflite.description import read_metadata, tensor_names
+from hlo_export.artifacts.tflite.description import read_metadata
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.cli import answers, arrays, flags
 from hlo_export.cli.console import progress
@@ -94,12 +94,7 @@ def _made_up(signature: Signature, texts: Sequence[str]) -> list[np.ndarray]:
 def _measure(
     model: TFLiteModel, key: str, path: Path, given: Sequence[np.ndarray], threads: int, runs: int
 ) -> profiler.Measurement:
-    feed, about = model.feed(given), model.description
-    if about.target in ("gpu", "web"):
-        takes_sizes = key in about.buckets and bool(about.buckets[key].axes)
-        names, _ = tensor_names(about.signatures[key], {}, takes_sizes)
-        key, padded, _ = device.prepared(about, key, list(feed.values()))
-        feed = dict(zip(names, map(device.to_port, padded), strict=True))
+    key, feed = device.bare_call(model.description, key, model.feed(given))
     outputs, file = model.file.runner().run(key, feed), model.file.packed()
     keys = [file.SignatureDefs(i).SignatureKey().decode() for i in range(file.SignatureDefsLength())]
     folder = Path(str(packages.extra("ai_edge_litert").__file__)).parent

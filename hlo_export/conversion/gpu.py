@@ -12,12 +12,18 @@ from hlo_export.errors import ExportError
 from lowering.ir import LoweringError, Module
 from lowering.ir.names import claim
 from lowering.ir.stages import run_pass
+from lowering.passes.float16 import within_float16
 from lowering.passes.padding import capped
 from lowering.passes.padding.partial import pad_dims, padded_axes
 from lowering.passes.refine import refine
 from lowering.progress import progress
 from shape_inference import SizeEnv, all_of, negate
 from shape_inference.solving import find_sources
+
+
+def stay_within_float16(unit: Unit) -> Unit:
+    """Scale norms, sums and attention, so that a GPU that computes in float16 does not overflow."""
+    return replace(unit, module=within_float16(unit.module))
 
 
 def resize_or_pad_to_buckets(units: Mapping[str, Unit]) -> Lowered:

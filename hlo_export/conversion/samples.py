@@ -90,21 +90,12 @@ def feeds(model: TFLiteModel, calls: Calls) -> dict[str, list[Feed]]:
     """
     found: dict[str, list[Feed]] = {}
     for name, arrays in _in_turn(model, calls):
-        key, feed = _as_stored(model[name], name, arrays)
+        key, feed = device.bare_call(model.description, name, model[name].feed(arrays))
         found.setdefault(key, []).append(feed)
         if model[name].signature.state:
             _run(model[name], arrays)
     model.reset_state()
     return found
-
-
-def _as_stored(model: TFLiteModel, name: str, arrays: Sequence[np.ndarray]) -> tuple[str, Feed]:
-    feed, about = model.feed(arrays), model.description
-    if about.target not in ("gpu", "web"):
-        return name, feed
-    key, padded, _ = device.prepared(about, name, list(feed.values()))
-    names, _ = tensor_names(about.signatures[name], {}, takes_sizes=len(padded) > len(feed))
-    return key, dict(zip(names, map(device.to_port, padded), strict=True))
 
 
 def _in_turn(model: TFLiteModel, calls: Calls) -> list[tuple[str, list[np.ndarray]]]:

@@ -54,6 +54,7 @@ MEDIAPIPE = replace(
     own_options=("keep_float",),
 )
 
+_LEGALIZE = CPU.lowering_passes.index(passes.legalize)
 _FOR_ACCELERATORS = {"narrow": True, "keep_nan": False, "fixed_size": True}
 
 GPU = replace(
@@ -62,7 +63,12 @@ GPU = replace(
     profile=profiles.GPU,
     module_passes=(passes.python_floats_in_float32,),
     choose_forms=gpu.resize_or_pad_to_buckets,
-    lowering_passes=(*CPU.lowering_passes, passes.conform_to_gpu),
+    lowering_passes=(
+        *CPU.lowering_passes[:_LEGALIZE],
+        gpu.stay_within_float16,
+        *CPU.lowering_passes[_LEGALIZE:],
+        passes.conform_to_gpu,
+    ),
     subgraph_passes=(),
     quantization_passes=(quantization.quantize_weights_for_gpu,),
     host_checks=replace(CPU, name="host-checks", module_passes=(passes.check_python_floats,)),

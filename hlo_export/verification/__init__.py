@@ -13,13 +13,15 @@ from torch.export import ExportedProgram
 from hlo_export.artifacts.loading import as_program, load_artifact
 from hlo_export.artifacts.methods import Methods
 from hlo_export.artifacts.program import Program
+from hlo_export.artifacts.tflite.device import ON_GPU
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.capture import trees
 from hlo_export.capture.arrays import takes_arrays, tensor_of
 from hlo_export.capture.roots import method_of
 from hlo_export.errors import CaptureError, ExportError, VerificationError
+from hlo_export.interface.coverage import warn_caller
 from hlo_export.interface.signature import Signature
-from hlo_export.verification import orders
+from hlo_export.verification import orders, overflows
 from hlo_export.verification.comparison import Comparison, limit_for
 from hlo_export.verification.quantized import QuantizedComparison
 from hlo_export.verification.report import Report, Row
@@ -40,7 +42,9 @@ def verify(
 ) -> Report:
     """Compare `artifact` with `model` at both ends of each range, between, and on each path.
 
-    Print the result for a table. Its `ok` is false if declared sizes had to be skipped.
+    Print the result for a table. Its `ok` is false if declared sizes had to be skipped. For a file for the
+    GPU or the web, its `overflows` are the tensors that pass 65,504, the most that float16 holds. Those
+    also give a warning.
 
     Args:
         artifact: a `Program`, `Methods`, a `TFLiteModel`, or a path. Each signature is verified, unless one
@@ -179,9 +183,24 @@ def _combined(
         for row in report.rows
     ]
     references = " and ".join(dict.fromkeys(report.reference for _, report in reports))
-    artifact.verification = report = Report(rows, references)
+    artifact.verification = report = Report(rows, references, _overflows(artifact, known))
     _log.info("verification:\n%s", report)
     if mismatch is not None:
         mismatch.report = report
         raise mismatch
+    if report.overflows:
+        warn_caller(UserWarning(overflows.describe(report.overflows)))
     return report
+
+
+def _overflows(artifact: Any, comparisons: Mapping[str, Comparison]) -> list[overflows.Overflow]:
+    """Return the tensors that float16 cannot hold, on the example and at a few small sizes."""
+    if not isinstance(artifact, TFLiteModel) or artifact.description.target not in ON_GPU:
+        return []
+    found = []
+    for name, comparison in comparisons.items():
+        calls = [comparison.examples] if comparison.examples else []
+        calls += [tensors for _, tensors in comparison.samples()]
+        with stage("find_overflows"):
+            found += overflows.find_overflows(artifact, name, calls)
+    return found

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hlo_export.interface.coverage import format_dims
+from hlo_export.verification.overflows import Overflow, describe
 
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _TOLERANCE = 1e-3
@@ -49,6 +50,7 @@ class Row:
 class Report:
     rows: Sequence[Row]
     reference: str
+    overflows: Sequence[Overflow] = ()  # of a file for the GPU or the web
 
     @property
     def ok(self) -> bool:
@@ -60,7 +62,8 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         rows = [{**vars(row), "error": "inf" if row.error == math.inf else row.error} for row in self.rows]
-        return {"reference": self.reference, "ok": self.ok, "rows": rows}
+        overflows = list(map(vars, self.overflows))
+        return {"reference": self.reference, "ok": self.ok, "rows": rows, "overflows": overflows}
 
     def __str__(self) -> str:
         table = [("sizes", "error", "output", f"against {self.reference}")]
@@ -75,4 +78,6 @@ class Report:
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
         if any(row.error is None and not row.ok for row in self.rows):
             lines.append("INCOMPLETE: some declared sizes were skipped")
+        if self.overflows:
+            lines.append(describe(self.overflows))
         return "\n".join(lines)

@@ -6,7 +6,7 @@ from lowering.ir import Builder, Module, Op, Tensor
 from lowering.passes.rewriter import Patterns, Rewriter
 
 
-def _inline(module: Module, is_chosen: Callable[[Op], bool]) -> Module:
+def inline_chosen(module: Module, is_chosen: Callable[[Op], bool]) -> Module:
     if not any(op.name == "composite" and is_chosen(op) for op in module.main.walk()):
         return module
     patterns = Patterns()
@@ -20,13 +20,13 @@ def _inline(module: Module, is_chosen: Callable[[Op], bool]) -> Module:
 
 
 def inline_composites(module: Module) -> Module:
-    return _inline(module, lambda op: True)
+    return inline_chosen(module, lambda op: True)
 
 
 def inline_our_composites(module: Module) -> Module:
-    return _inline(module, lambda op: not op.is_users_composite)
+    return inline_chosen(module, lambda op: not op.is_users_composite)
 
 
 def inline_user_composites(module: Module) -> Module:
     """Return `module` as if the user had asked for none, so that it is optimised in the same way."""
-    return _inline(module, lambda op: op.is_users_composite)
+    return inline_chosen(module, lambda op: op.is_users_composite)

@@ -24,12 +24,12 @@ def _message(file: StoredFile, signature: str, node: int | None) -> str | None:
     """A check keeps its message as the name of its result."""
     if node is None:
         return None
-    main = file.packed().Subgraphs(_subgraphs(file)[signature])
+    main = file.packed().Subgraphs(subgraph_indices(file)[signature])
     name = main.Tensors(main.Operators(node).Outputs(0)).Name().decode()
     return name.removeprefix(CHECK_PREFIX).rsplit(";", 1)[0] if name.startswith(CHECK_PREFIX) else None
 
 
-def _subgraphs(file: StoredFile) -> dict[str, int]:
+def subgraph_indices(file: StoredFile) -> dict[str, int]:
     model = file.packed()
     signatures = map(model.SignatureDefs, range(model.SignatureDefsLength()))
     return {each.SignatureKey().decode(): each.SubgraphIndex() for each in signatures}
@@ -44,7 +44,7 @@ class HostChecks:
 
     def __init__(self, contents: bytes) -> None:
         self._file = StoredFile(contents, "the file's checks")
-        self._runner, self._signatures = self._file.runner(), _subgraphs(self._file)
+        self._runner, self._signatures = self._file.runner(), subgraph_indices(self._file)
 
     def run(self, signature: str, arrays: Sequence[np.ndarray]) -> None:
         if signature in self._signatures:

@@ -247,7 +247,7 @@ class TFLiteModel(Artifact):
             feed = self.feed(inputs)
             if self._host_checks:
                 self._host_checks.run(self._selected, list(feed.values()))
-            if self.description.target in ("gpu", "web"):
+            if self.description.target in device.ON_GPU or self._selected in self.description.buckets:
                 found = self._on_device(feed)
             else:
                 self._reserve(list(feed.values())[: len(inputs)])
@@ -289,15 +289,12 @@ class TFLiteModel(Artifact):
             return self._compiled[0].run(self._selected, inputs, types)
 
     def _on_device(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """A call to a file for the GPU, whichever accelerator runs it."""
-        name, (input_names, output_names) = self._selected, self._names[self._selected]
-        key, arrays, types = device.prepared(self.description, name, list(feed.values()))
-        ports = dict(zip(input_names, map(device.to_port, arrays), strict=True))
-        found = self._runner.run(key, ports)
-        return {
-            name: device.from_port(found[name], *type_)
-            for name, type_ in zip(output_names, types, strict=True)
-        }
+        """A call to a file for the GPU, whichever accelerator runs it, or to one with buckets."""
+        name = self._selected
+        found = self._runner.run(*device.bare_call(self.description, name, feed))
+        names = self._names[name][1]
+        results = device.results(self.description, name, feed, [found[each] for each in names])
+        return dict(zip(names, results, strict=True))
 
     def _takes_sizes(self, signature: str) -> bool:
         return signature in self.description.buckets and bool(self.description.buckets[signature].axes)

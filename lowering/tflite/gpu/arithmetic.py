@@ -28,6 +28,7 @@ _EXACT_AS_FLOAT = 1 << 24  # an integer scalar reaches the shader as a float
 _INFINITY_BITS = 0x7F800000
 _LARGEST = float(np.finfo(FLOAT32).max)
 _NO_WEIGHT = -1e4  # a score this far below the largest, which float16 can hold too
+_KEEP_MODERATE = ("ABS", "ADD", "DIV", "MUL", "REDUCE_MIN", "RESHAPE", "SELECT_V2", "SUB", "TRANSPOSE")
 _PRODUCTS = ("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 
 
@@ -225,9 +226,10 @@ def _bitcast(k: Conformer, node: Node) -> Value:
     return _bits(k, k.of(old), dtype)
 
 
-def _reduced(k: Conformer, code: str, x: Value, axes: Sequence[int]) -> Value:
+def _reduced(k: Conformer, code: str, x: Value, axes: Sequence[int], *, is_finite: bool = False) -> Value:
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    if x.is_float and RANK - 1 in axes and (code in ("REDUCE_MAX", "REDUCE_MIN") or x in k.dirty_lanes):
+    may_be_masked = code in ("REDUCE_MAX", "REDUCE_MIN") and not is_finite
+    if x.is_float and RANK - 1 in axes and (may_be_masked or x in k.dirty_lanes):
         # The shader blanks spare channels by a product, which an infinity turns into NaN.
         x = binary(k, "MINIMUM", binary(k, "MAXIMUM", x, -_LARGEST), _LARGEST)
     return k.op(code, [x, k.e.integers(axes)], shape, keepDims=True)
@@ -240,7 +242,8 @@ def _reduce(k: Conformer, node: Node) -> Value:
     x = k.of(old)
     shape = old.shape
     if old.rank <= RANK:
-        return _reduced(k, node.code, x, [axis + RANK - old.rank for axis in axes])
+        is_finite = old.made_by("ABS") is not None or _is_unmasked(old)
+        return _reduced(k, node.code, x, [axis + RANK - old.rank for axis in axes], is_finite=is_finite)
     for axis in axes:
         view, place = around(shape, axis)
         x = _reduced(k, node.code, k.reshape(x, view), [place])
@@ -270,11 +273,13 @@ def _cumsum(k: Conformer, node: Node) -> Value:
     return k.op("CUMSUM", [x, k.e.integers(axis)], x.shape)
 
 
-def _is_unmasked(x: Value, depth: int = 4) -> bool:
+def _is_unmasked(x: Value, depth: int = 12) -> bool:
     """Return whether the scores `x` come from products and small constants alone, and so hold no mask."""
+    if not x.is_float:
+        return True
     if x.constant:
-        return bool((folding.contents(x) > _NO_WEIGHT).all())
-    if node := x.made_by("ADD", "DIV", "MUL", "RESHAPE", "TRANSPOSE"):
+        return bool((np.abs(folding.contents(x)) < -_NO_WEIGHT).all())
+    if node := x.made_by(*_KEEP_MODERATE):
         return depth > 0 and all(_is_unmasked(each, depth - 1) for each in node.inputs)
     return x.made_by(*_PRODUCTS) is not None
 

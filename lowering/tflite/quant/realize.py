@@ -36,6 +36,12 @@ def _for_kernels(weight: Value, stored: Value) -> Value:
     return weights.computed(stored, INT8, lambda levels: np.maximum(levels, -127), stored.grid)
 
 
+def _fits_float16(weight: np.ndarray) -> bool:
+    """Return whether float16 would neither clip an element of `weight`, nor lose the digits of them all."""
+    largest = max(weight.max(), -weight.min())
+    return bool(largest == 0 or np.finfo(FLOAT16).smallest_normal <= largest <= np.finfo(FLOAT16).max)
+
+
 class Realizer:
     """Rebuilds a float subgraph by a plan, and converts between floats and integers where they meet."""
 
@@ -185,9 +191,9 @@ class Realizer:
 
     def _stored_weight(self, node: Node, weight: Value, mode: str | None) -> Value:
         if mode == "float16":
-            largest = np.finfo(FLOAT16).max
-            halves = weights.computed(weight, FLOAT16, lambda x: np.clip(x, -largest, largest))
-            return self.emit("DEQUANTIZE", [halves], weight)
+            if not _fits_float16(folding.contents(weight)):
+                return weight
+            return self.emit("DEQUANTIZE", [weights.computed(weight, FLOAT16, lambda x: x)], weight)
         if mode is None:
             return self._as_trained(node, weight)
         has_rows = node.code in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
