@@ -104,7 +104,7 @@ def to_tflite(
     packages.schema()
     chosen = target_named(target)
     if buckets and "buckets" not in chosen.own_options:
-        raise ExportError('buckets are for the targets "gpu" and "web"; this one needs none')
+        raise ExportError('buckets are for the targets "gpu", "web" and "integer"; this one needs none')
     if state not in ("explicit", "variables"):
         raise ExportError(f'state must be "explicit" or "variables", but is {state!r}')
     if state == "variables" and "state" not in chosen.own_options:

@@ -20,13 +20,13 @@ class Draft:
     entries: Mapping[str, tables.Entry]
     description: Description
 
-    def written(self, mains: Mapping[str, Subgraph] = {}) -> TemporaryFile:
-        """Return the file, in which `mains` take the place of some of the graphs."""
-        entries = {
-            key: replace(entry, main=mains.get(key, entry.main)) for key, entry in self.entries.items()
-        }
+    def with_mains(self, mains: Mapping[str, Subgraph]) -> "Draft":
+        entries = {key: replace(entry, main=mains[key]) for key, entry in self.entries.items()}
+        return replace(self, entries=entries)
+
+    def written(self) -> TemporaryFile:
         with stage("write", level=logging.DEBUG):
-            model = tables.build_model(entries, self.description.to_metadata())
+            model = tables.build_model(self.entries, self.description.to_metadata())
             return TemporaryFile(model, self.description.files())
 
 

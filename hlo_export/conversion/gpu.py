@@ -5,19 +5,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from hlo_export.artifacts.tflite.buckets import Bucket, Buckets
-from hlo_export.conversion.bucketing import bucket_bounds
+from hlo_export.conversion import bucketing
 from hlo_export.conversion.passes import unroll_control_flow
 from hlo_export.conversion.unit import Lowered, Unit
-from hlo_export.errors import ExportError
-from lowering.ir import LoweringError, Module
-from lowering.ir.names import claim
+from lowering.ir import LoweringError
 from lowering.ir.stages import run_pass
 from lowering.passes.float16 import within_float16
 from lowering.passes.padding import capped
 from lowering.passes.padding.partial import pad_dims, padded_axes
 from lowering.passes.refine import refine
 from lowering.progress import progress
-from shape_inference import SizeEnv, all_of, negate
 from shape_inference.solving import find_sources
 
 
@@ -28,7 +25,7 @@ def stay_within_float16(unit: Unit) -> Unit:
 
 def resize_or_pad_to_buckets(units: Mapping[str, Unit]) -> Lowered:
     """Lower each signature as it is if the GPU can resize it, and otherwise once for each bucket."""
-    _require_known_dims(units)
+    bucketing.require_known_dims(units)
     stored: dict[str, Unit] = {}
     buckets = {}
     taken_keys = set(units)
@@ -40,17 +37,6 @@ def resize_or_pad_to_buckets(units: Mapping[str, Unit]) -> Lowered:
         padded, buckets[name] = _padded(unit, taken_keys)
         stored.update(padded)
     return Lowered(stored, buckets)
-
-
-def _require_known_dims(units: Mapping[str, Unit]) -> None:
-    dims = [dim for unit in units.values() for dim in unit.module.sizes.dims.values()]
-    known = [dim.name for dim in dims if not dim.value_dependent]
-    for unit in units.values():
-        for name in unit.options.buckets or {}:
-            if name not in known:
-                raise ExportError(
-                    f"there is no Dim named {name!r}; the Dims are {', '.join(known) or 'none'}"
-                )
 
 
 def _unpadded(unit: Unit) -> Unit | None:
@@ -75,11 +61,7 @@ def _padded(unit: Unit, taken_keys: set[str]) -> tuple[dict[str, Unit], Buckets]
     unit = replace(unit, padded_axes=padded_axes(module, module.sizes.dims), takes_sizes=bool(sources))
     stored = {}
     buckets: list[Bucket] = []
-    for bounds in bucket_bounds(module, unit.options.buckets):
-        if not _serves_sizes_within(module, bounds):
-            continue
-        sizes = [source.scale * bounds[dim] + source.offset for dim, source in sources.items()]
-        key = _new_key(unit.name, sizes, taken_keys)
+    for key, sizes, bounds in bucketing.keyed_bounds(unit, taken_keys):
         with progress(f"bucket {len(buckets) + 1}"):
             small = run_pass(unit.target.name, restrict_to_bucket, unit, bounds).run([unroll_control_flow])
             dims = small.module.sizes.dims
@@ -88,21 +70,7 @@ def _padded(unit: Unit, taken_keys: set[str]) -> tuple[dict[str, Unit], Buckets]
         inputs = [list(x.shape) for x in static.main.parameters]
         outputs = [list(x.shape) for x in static.main.results]
         buckets.append(Bucket(key, sizes, inputs, outputs))
-    axes = [[source.input, source.axis] for source in sources.values()]
-    return stored, Buckets(axes, buckets)
-
-
-def _new_key(name: str, sizes: list[int], taken_keys: set[str]) -> str:
-    if not sizes:
-        return name
-    label = f"{name}_{'x'.join(map(str, sizes))}"
-    return claim(label, taken_keys, lambda count: label + "_" * count)
-
-
-def _serves_sizes_within(module: Module, bounds: Mapping[str, int]) -> bool:
-    conditions = [requirement.condition for requirement in module.sizes.requirements]
-    ranges = capped(SizeEnv(module.sizes.dims.values()), bounds)
-    return not conditions or not ranges.proves(negate(all_of(*conditions)))
+    return stored, Buckets(bucketing.size_axes(module), buckets)
 
 
 def restrict_to_bucket(unit: Unit, bounds: Mapping[str, int]) -> Unit:

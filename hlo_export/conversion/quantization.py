@@ -19,6 +19,7 @@ from lowering.ir.stages import run_passes
 from lowering.tflite.file import tables
 from lowering.tflite.ir.graph import Node, Subgraph
 from lowering.tflite.ir.grids import INT8, INT16
+from lowering.tflite.npu import entry as npu
 from lowering.tflite.quant.plan import INTEGER_OPS, TESTS, Planner, QuantizationPlan
 from lowering.tflite.quant.ranges import better_in_float
 from lowering.tflite.quant.realize import Realizer, Storage
@@ -146,19 +147,21 @@ def quantize_everything(unit: QuantizationUnit) -> QuantizationUnit:
     """Put every op that has an integer kernel and scales on integers, whatever the error."""
     main = unit.entry.main
     if unit.mode in CALIBRATED:
-        ranges = measure_ranges(unit.entry, unit.feeds)
+        ranges = npu.ranges_for_buckets(main, unit.entry.sizes, measure_ranges(unit.entry, unit.feeds))
         planner = Planner(main, ranges, CALIBRATED[unit.mode], everywhere=True)
     else:
         planner = Planner(main, everywhere=True)
-    return _realized(unit, planner.plan(unit.kept), unit.kept)
+    kept = unit.kept.union(npu.fixed_in_buckets(main))
+    return _realized(unit, planner.plan(kept), kept)
 
 
 def require_integer(unit: QuantizationUnit) -> QuantizationUnit:
     """Raise `LoweringError` with each op that still computes with floats."""
     obstacles = []
+    fixed = set(npu.fixed_in_buckets(unit.entry.main))
     for node in unit.entry.main.nodes:
         has_floats = any(x.is_float for x in (*node.inputs, *node.outputs))
-        if not has_floats or node.code in ("QUANTIZE", "DEQUANTIZE"):
+        if not has_floats or node in fixed or node.code in ("QUANTIZE", "DEQUANTIZE"):
             continue
         fix = 'move it out of the model, or use target="cpu" with integer_io='
         if node.subgraphs:

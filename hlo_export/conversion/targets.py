@@ -5,7 +5,7 @@ The writer of the file ends every target with `guard_shared_memory`, so that non
 
 from dataclasses import replace
 
-from hlo_export.conversion import gpu, late_shapes, mediapipe, passes, quantization
+from hlo_export.conversion import gpu, late_shapes, mediapipe, npu, passes, quantization
 from hlo_export.conversion.unit import Target
 from hlo_export.errors import ExportError
 from lowering.tflite import profiles
@@ -84,13 +84,15 @@ INTEGER = replace(
     name="integer",
     profile=profiles.INTEGER,
     module_passes=(passes.unroll_control_flow,),
+    choose_forms=npu.lower_for_buckets,
     lowering_passes=(*CPU.lowering_passes, passes.rewrite_for_integers),
     subgraph_passes=(late_shapes.guard_late_outputs,),
     quantization_passes=(quantization.quantize_everything, quantization.require_integer),
+    pad_quantized=npu.pad_to_buckets,
     host_checks=replace(CPU, name="host-checks"),
     float_reference=CPU,
     implied_options=_FOR_ACCELERATORS,
-    own_options=(),
+    own_options=("buckets",),
     refused_modes=quantization.NOT_ON_INTEGERS,
 )
 

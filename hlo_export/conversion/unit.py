@@ -105,6 +105,8 @@ class Target:
     # They take a `QuantizationUnit`, once the float file has been measured.
     quantization_passes: Sequence[Callable[[Any], Any]]
 
+    # It takes the quantised `Draft` and the units, and returns a draft with buckets.
+    pad_quantized: Callable[..., Any] | None = None
     host_checks: Target | None = None  # of a second, small file with the checks that the consumer cannot make
     float_reference: Target | None = None  # of the file that is measured, if this one's has no float ports
     has_accessors: bool = True  # whether variables come with signatures that read and write them

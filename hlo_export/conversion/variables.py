@@ -22,8 +22,10 @@ def written(draft: Draft, mains: Mapping[str, Subgraph], units: Mapping[str, Uni
     """Return the finished file, in which `mains` take the place of the draft's graphs."""
     first, about = next(iter(units.values())), draft.description
     target, initial = first.target, about.initial_states()[first.name]
+    if target.pad_quantized:
+        return target.pad_quantized(draft.with_mains(mains), units).written()
     if first.options.state != "variables" or not about.shares_state:
-        return draft.written(mains)
+        return draft.with_mains(mains).written()
     variables = Variables(initial, target.profile)
     entries = {}
     for name, entry in draft.entries.items():

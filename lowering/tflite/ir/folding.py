@@ -100,6 +100,10 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
+def has_formula(code: str) -> bool:
+    return code in _NUMPY
+
+
 def can_fold(node: Node) -> bool:
     """Return whether numpy can compute `node`, and its result would not make the file much larger."""
     if node.code not in _NUMPY or not all(value.constant for value in node.inputs):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lowering.ir import BOOL, FLOAT32, LoweringError, Obstacle
+from lowering.ir import BOOL, FLOAT32
 from lowering.tflite.ir import folding
 from lowering.tflite.ir.emitter import Emitter
 from lowering.tflite.ir.graph import Node, Subgraph, Value
@@ -17,7 +17,6 @@ MASKED = -200.0  # stands for the huge negative numbers of attention masks, whic
 _MASK_THRESHOLD = -1e4
 _GELU_SLOPE = 1.702  # x * sigmoid(slope * x) is within 0.021 of GELU
 _MOST_PARTS = 10  # of a concatenation in tflite-micro
-_NEEDS_SIZES = ("BROADCAST_TO", "FILL", "RANGE", "SHAPE")
 
 _REWRITES: dict[str, Callable[..., Value | None]] = {}
 
@@ -27,7 +26,7 @@ def _rewrites(code: str) -> Callable[[Callable[..., Value | None]], object]:
 
 
 def respell(main: Subgraph, sizes: SizeEnv, profile: Profile) -> Subgraph:
-    """Return `main` in ops that have integer kernels. Raises `LoweringError` if it computes with sizes."""
+    """Return `main` in ops that have integer kernels."""
     e = Emitter(sizes, profile)
     e.sizes.read_dims(main.inputs)
     values = {x: x for x in main.inputs}
@@ -49,12 +48,7 @@ def respell(main: Subgraph, sizes: SizeEnv, profile: Profile) -> Subgraph:
             e.nodes.append(node)
         else:
             values[node.outputs[0]] = replacement
-    new = e.finish(main.inputs, [values.get(x, x) for x in main.outputs])
-    sizing = next((each for each in new.nodes if each.code in _NEEDS_SIZES), None)
-    if sizes.dims and sizing:
-        fix = "convert program.refine(...), which has one size; in a shell, give each Dim with --dim"
-        raise LoweringError([Obstacle(sizing.location, "an NPU cannot compute with sizes", fix)])
-    return new
+    return e.finish(main.inputs, [values.get(x, x) for x in main.outputs])
 
 
 def _score_nodes(main: Subgraph) -> set[Node]:
