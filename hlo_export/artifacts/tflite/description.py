@@ -19,9 +19,9 @@ from lowering.tflite import packages
 from lowering.tflite.file.container import STANDARD_METADATA
 from lowering.tflite.ir.grids import Grid
 
-_KEY = "hlo_export"
+METADATA_KEY = "hlo_export"
 _VERSION = 1
-_CHECKS_KEY = f"{_KEY}.checks"
+_CHECKS_KEY = f"{METADATA_KEY}.checks"
 _VERSION_WITH_PADDING = 2  # a reader of version 1 would take padding for results, and mistake a GPU's ports
 _VERSION_WITH_ONE_STATE = 3  # an earlier reader would keep a state for each signature
 
@@ -123,7 +123,7 @@ class Description:
             for index, array in enumerate(self.initial_state[name].values())
         }
         checks = {_CHECKS_KEY: np.frombuffer(self.checks, np.uint8)} if self.checks else {}
-        metadata = {_KEY: np.frombuffer(text.encode(), np.uint8), **states, **checks}
+        metadata = {METADATA_KEY: np.frombuffer(text.encode(), np.uint8), **states, **checks}
         task = next(iter(self.signatures.values())).task
         if task and task.for_mediapipe:
             metadata[STANDARD_METADATA] = np.frombuffer(mediapipe.metadata(task), np.uint8)
@@ -155,7 +155,7 @@ class Description:
         """`contents` has passed its checksum."""
         try:
             metadata = read_metadata(contents)
-            data = json.loads(metadata[_KEY])
+            data = json.loads(metadata[METADATA_KEY])
             if data["version"] not in (_VERSION, _VERSION_WITH_PADDING, _VERSION_WITH_ONE_STATE):
                 raise FormatError(
                     f"{name} has format version {data['version']!r}; upgrade hlo-export to read it"
@@ -192,7 +192,7 @@ class Description:
 
 
 def _state_key(signature: int, index: int) -> str:
-    return f"{_KEY}.state.{signature}.{index}"
+    return f"{METADATA_KEY}.state.{signature}.{index}"
 
 
 def read_metadata(contents: bytes | mmap.mmap) -> dict[str, bytes]:
