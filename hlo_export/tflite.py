@@ -56,8 +56,8 @@ def to_tflite(
             is LiteRT.js: see docs/gpu.md. "integer" gives a file without floats, for an NPU. Those three
             imply `narrow_64bit`, `fixed_size` and no `keep_nan`. "mediapipe" is for a program that
             `export_for_task` made for MediaPipe Tasks.
-        buckets: for "gpu" and "web", the sizes of each Dim at which to store a static signature, as in
-            `{"tokens": [32, 128]}`. An input is padded to the smallest that fits.
+        buckets: for "gpu", "web" and "integer", the sizes of each Dim at which to store a static signature,
+            as in `{"tokens": [32, 128]}`. An input is padded to the smallest that fits.
         accelerator: "cpu" or "gpu": what the result runs on in this process, and so what `verify` checks.
         quantize: how to store the weights in fewer bits, such as "dynamic_int8". docs/quantization.md lists
             the modes.

@@ -103,7 +103,7 @@ def _conversion(declaration: Any) -> Any:
             "buckets",
             multiple=True,
             metavar="NAME=SIZES",
-            help="For gpu and web: as tokens=32,128.",
+            help="For gpu, web and integer: as tokens=32,128.",
         ),
         click.option("--quantize", type=click.Choice(_QUANTIZATIONS, case_sensitive=False)),
         click.option(
@@ -299,6 +299,8 @@ def run() -> None:
 @click.option("--replace", is_flag=True, help="Overwrite files of the same names.")
 def unpack() -> None:
     """Write out the labels and the tokenizer that an artifact carries.
+
+    A file for the target integer with buckets also gives a file for each bucket, as tflite-micro needs.
 
     \b
     Examples:

@@ -10,7 +10,7 @@ from lowering.tflite import packages
 
 
 def bucket_files(model: TFLiteModel) -> dict[str, bytes]:
-    """Return by name the files of an integer model's buckets, and the metadata that tells how to call them."""
+    """Return by name the files of an integer model's buckets, and the metadata for calling them."""
     about = model.description
     if about.target != "integer" or not about.buckets:
         return {}

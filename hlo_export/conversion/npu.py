@@ -12,7 +12,7 @@ from hlo_export.errors import ExportError
 from lowering.ir.stages import run_pass
 from lowering.progress import progress
 from lowering.tflite.ir.graph import Subgraph
-from lowering.tflite.npu.entry import in_bucket, reads_sizes
+from lowering.tflite.npu.entry import in_bucket, reads_sizes, refuse_sizes_as_numbers
 from lowering.tflite.npu.masks import MOST
 from shape_inference import SizeEnv
 from shape_inference.solving import find_sources
@@ -27,6 +27,7 @@ def lower_for_buckets(units: Mapping[str, Unit]) -> Lowered:
             continue
         if unit.padded_axes:
             raise ExportError('the target "integer" has no buckets for outputs whose sizes depend on values')
+        refuse_sizes_as_numbers(unit.main)
         largest = bucketing.bucket_bounds(unit.module, unit.options.buckets)[-1]
         for name, size in zip(largest, bucketing.sizes_at(unit.module, largest), strict=True):
             if size > MOST:

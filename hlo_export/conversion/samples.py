@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from hlo_export.artifacts.tflite import device
-from hlo_export.artifacts.tflite.description import tensor_names
 from hlo_export.artifacts.tflite.model import TFLiteModel
 from hlo_export.conversion.quality import Outputs
 from hlo_export.errors import ExportError

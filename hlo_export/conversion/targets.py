@@ -82,7 +82,7 @@ WEB = replace(GPU, name="web", profile=profiles.WEB)
 INTEGER = replace(
     CPU,
     name="integer",
-    profile=profiles.INTEGER,
+    profile=replace(profiles.INTEGER, dynamic_rank=4, transpose_rank=4),
     module_passes=(passes.unroll_control_flow,),
     choose_forms=npu.lower_for_buckets,
     lowering_passes=(*CPU.lowering_passes, passes.rewrite_for_integers),

@@ -1,4 +1,4 @@
-"""The labels and the tokenizer that an artifact carries."""
+"""The labels, the tokenizer and the buckets that an artifact carries."""
 
 import os
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hlo_export.artifacts.tflite.model import TFLiteModel
+from hlo_export.conversion.bucket_files import bucket_files
 from hlo_export.errors import ExportError, FormatError
 from hlo_export.generation.contract import Notes
 from hlo_export.interface.atomic import publish, staging
@@ -30,7 +31,7 @@ def task_file(artifact: Any, name: str) -> bytes | None:
 
 def _files(artifact: Any) -> dict[str, bytes]:
     if isinstance(artifact, TFLiteModel):
-        files, signatures = dict(artifact.files), list(artifact.signatures.values())
+        files, signatures = {**artifact.files, **bucket_files(artifact)}, list(artifact.signatures.values())
     else:
         programs = artifact.values() if isinstance(artifact, Mapping) else [artifact]
         signatures = [program.signature for program in programs]
@@ -43,6 +44,9 @@ def _files(artifact: Any) -> dict[str, bytes]:
 
 def unpack(artifact: Any, folder: str | os.PathLike[str], *, replace: bool = False) -> list[Path]:
     """Write out the labels and the tokenizer that an artifact carries, for an app.
+
+    A file for the target "integer" with buckets also gives a `.tflite` file for each bucket, as tflite-micro
+    needs, and their sizes and scales in `buckets.json`.
 
     Args:
         artifact: a `Program`, a `TFLiteModel`, or the path of either.

@@ -199,8 +199,9 @@ def _overflows(artifact: Any, comparisons: Mapping[str, Comparison]) -> list[ove
         return []
     found = []
     for name, comparison in comparisons.items():
-        calls = [comparison.examples] if comparison.examples else []
-        calls += [tensors for _, tensors in comparison.samples()]
+        calls = [tensors for _, tensors in comparison.samples()]
+        if comparison.examples:
+            calls.insert(0, comparison.examples)
         with stage("find_overflows"):
             found += overflows.find_overflows(artifact, name, calls)
     return found

@@ -69,9 +69,13 @@ class _Text(nn.Module):
 
 
 EXACT = {
-    "strided": lambda: _on_image(nn.Conv2d(8, 8, 3, 2, 1), nn.SiLU(), nn.Conv2d(8, 8, 3, padding=2, dilation=2)),
+    "strided": lambda: _on_image(
+        nn.Conv2d(8, 8, 3, 2, 1), nn.SiLU(), nn.Conv2d(8, 8, 3, padding=2, dilation=2)
+    ),
     "depthwise": lambda: _on_image(nn.ReLU6(), nn.Conv2d(8, 8, 5, padding=2, groups=8)),
-    "max pools": lambda: _on_image(nn.MaxPool2d(3, 1, 1), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2, ceil_mode=True)),
+    "max pools": lambda: _on_image(
+        nn.MaxPool2d(3, 1, 1), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2, ceil_mode=True)
+    ),
     "average pool": lambda: _on_image(nn.AvgPool2d(3, 2, 1)),
     "u-net": lambda: _on_image(_UNet(), image=f32(1, 3, 2 * HEIGHT, 2 * WIDTH)),
     "nearest": lambda: _on_image(nn.Upsample(scale_factor=2), nn.Conv2d(8, 2, 3, padding=1)),
@@ -87,6 +91,7 @@ EXACT = {
     "causal": lambda: _on_tokens(_with_positions, _causal),
     "last token": lambda: _on_tokens(lambda x: x[:, -1]),
     "signal": lambda: _on_tokens(lambda x: x.mT, nn.Conv1d(16, 4, 5, 2, 2)),
+    "batches": lambda: Case(_encoder(), f32(Dim("batch", min=1, max=3), LENGTH, 16)),
     "patches": lambda: _on_image(_Patches()),
 }
 WITH_MEANS = {
@@ -95,7 +100,6 @@ WITH_MEANS = {
 }
 PARTLY_ON_CPU = {
     "text": lambda: Case(_Text(), i64(1, LENGTH, low=0, high=30)),
-    "batches": lambda: Case(_encoder(), f32(Dim("batch", min=1, max=3), LENGTH, 16)),
 }
 
 
@@ -110,7 +114,9 @@ def converted(case, mode="int8"):
     case.module.requires_grad_(False)
     buckets = {name: [(dim.min + dim.max) // 2] for name, dim in list(case.dims.items())[:1]}
     samples = [case.inputs_at(dims) for dims in points(case)]
-    return hlo_export.to_tflite(case.export(), target="integer", quantize=mode, samples=samples, buckets=buckets)
+    return hlo_export.to_tflite(
+        case.export(), target="integer", quantize=mode, samples=samples, buckets=buckets
+    )
 
 
 def with_junk(edge, inputs, seed=0):

@@ -10,12 +10,12 @@ import threading
 import pytest
 import torch
 
-from hlo_export import ExportError, LoweringError, export_to_stablehlo, to_tflite
+from hlo_export import ExportError, export_to_stablehlo, to_tflite
 from hlo_export.conversion import targets
 from hlo_export.conversion.options import ConversionOptions
 from hlo_export.conversion.pipeline import convert
 from lowering import progress
-from tests.harness import BATCH, SEQ, Case, assert_matches, f32
+from tests.harness import BATCH, Case, assert_matches, f32
 
 
 class Branching(torch.nn.Module):
@@ -141,9 +141,3 @@ def test_a_pipe_gets_no_progress(monkeypatch):
     with progress.progress("Saving", at_once=True):
         exported()
     assert sys.stderr.getvalue() == ""
-
-
-def test_the_integer_target_refuses_a_dynamic_enlargement_by_name():
-    case = Case(torch.nn.PixelShuffle(2), f32(BATCH, 4, SEQ, 3))
-    with pytest.raises(LoweringError, match="cannot compute with sizes"):
-        to_tflite(case.export(), target="integer", quantize="int8", samples=[case.inputs_at("max")])

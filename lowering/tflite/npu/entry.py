@@ -8,6 +8,7 @@ from lowering.ir import Location, LoweringError, Obstacle, Unsupported
 from lowering.tflite.ir import folding
 from lowering.tflite.ir.graph import Node, Span, Subgraph, Value
 from lowering.tflite.npu import handlers  # noqa: F401
+from lowering.tflite.npu.layouts import COMPUTES_WITH_SIZES, ONE_SIZE
 from lowering.tflite.npu.masks import SOFTMAX_WIDTH, can_fold
 from lowering.tflite.npu.padder import Padder, data_inputs, nodes_for
 from shape_inference import SizeEnv, is_static
@@ -20,8 +21,25 @@ def reads_sizes(main: Subgraph) -> bool:
     return any(node.code == "SHAPE" for node in main.nodes)
 
 
+def refuse_sizes_as_numbers(main: Subgraph) -> None:
+    """Raise `LoweringError` with each op that computes on a size, and does not only make a shape of it."""
+    sizes: set[Value] = set()
+    obstacles = []
+    for node in nodes_for(main, main.outputs):
+        inputs = data_inputs(node)
+        if node.code != "SHAPE" and sizes.isdisjoint(inputs):
+            continue
+        is_size = node.code == "SHAPE" or all(x.constant or x in sizes for x in inputs)
+        if is_size and node.outputs[0] not in main.outputs:
+            sizes.update(node.outputs)
+        else:
+            obstacles.append(Obstacle(node.location, COMPUTES_WITH_SIZES, ONE_SIZE))
+    if obstacles:
+        raise LoweringError(obstacles)
+
+
 def fixed_in_buckets(main: Subgraph) -> list[Node]:
-    """Return the nodes that make tensors from sizes alone, such as positions. A bucket holds their results."""
+    """Return the nodes that make tensors from sizes alone, such as positions. Buckets store those."""
     made: set[Value] = set()
     found = []
     for node in nodes_for(main, main.outputs) if reads_sizes(main) else ():

@@ -10,13 +10,15 @@ from lowering.tflite.ir import folding
 from lowering.tflite.ir.emitter import COMPARISONS
 from lowering.tflite.ir.graph import Node, Value
 from lowering.tflite.legalize.windows import SAME
-from lowering.tflite.npu.layouts import ONE_SIZE, Layout
+from lowering.tflite.npu.layouts import COMPUTES_WITH_SIZES, ONE_SIZE, Layout
 from lowering.tflite.npu.masks import constant, grid_of, levels
-from lowering.tflite.npu.padder import COMPUTES_WITH_SIZES, Padded, Padder, pads
-from shape_inference import Shape, floordiv, is_static, names_in, product
+from lowering.tflite.npu.padder import Padded, Padder, pads
+from shape_inference import Shape, Size, floordiv, is_static, names_in, product
 from shape_inference.windows import window_extent
 
 _MOST_ROWS = 8  # that are picked from the end of an axis, or put there, one by one
+_MOVING_START = "an NPU cannot slice from a position that depends on sizes"
+_MOVING_PAD = "an NPU cannot pad in front by an amount that depends on sizes"
 
 
 def _numbers(x: Value) -> Any:
@@ -41,7 +43,9 @@ def _extreme(x: Value, *, is_lowest: bool) -> int:
     return int(np.iinfo(x.dtype).min if is_lowest else np.iinfo(x.dtype).max)
 
 
-def _broadcast_axes(p: Padder, operands: Sequence[tuple[Shape, Sequence[Layout]]], shape: Shape) -> list[Layout]:
+def _broadcast_axes(
+    p: Padder, operands: Sequence[tuple[Shape, Sequence[Layout]]], shape: Shape
+) -> list[Layout]:
     found = []
     for axis in range(-len(shape), 0):
         given = [layouts[axis] for own, layouts in operands if len(own) >= -axis and own[axis] != 1]
@@ -53,9 +57,9 @@ def _broadcast_axes(p: Padder, operands: Sequence[tuple[Shape, Sequence[Layout]]
 @pads("LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC MAXIMUM MINIMUM MUL NEG POW PRELU QUANTIZE RELU RELU6")
 @pads("ROUND SELECT_V2 SIGN SIN SQRT SUB TANH " + " ".join(COMPARISONS))
 def _elementwise(p: Padder, node: Node) -> Padded:
-    if node.code.startswith("FLOOR_") and not p.of(node.inputs[1]).constant:
-        if p.padded_axes(node.inputs[1], range(node.inputs[1].rank)):
-            raise Unsupported("it could divide by a 0 in the padding", ONE_SIZE)
+    divisor = node.inputs[-1]
+    if node.code.startswith("FLOOR_") and not p.of(divisor).constant and not is_static(*divisor.shape):
+        raise Unsupported("it could divide by a 0 in the padding", ONE_SIZE)
     result = p.copy(node)
     return result, _broadcast_axes(p, [(x.shape, p.axes(x)) for x in node.inputs], node.outputs[0].shape)
 
@@ -116,7 +120,7 @@ def _slice(p: Padder, node: Node) -> Padded:
     starts = []
     for axis, start in enumerate(_known_numbers(node.inputs[1])):
         if start is None:
-            raise Unsupported("an NPU cannot slice from a position that depends on sizes", ONE_SIZE)
+            raise Unsupported(_MOVING_START, ONE_SIZE)
         size = result.shape[axis]
         if start < 0 and not is_static(old.shape[axis]):
             x = _from_the_end(p, node, x, axis, start, strides[axis])
@@ -144,7 +148,7 @@ def _from_the_end(p: Padder, node: Node, x: Value, axis: int, start: int, stride
     size, count = node.inputs[0].shape[axis], node.outputs[0].shape[axis]
     p.require_plain(node.inputs[0], [axis])
     if not isinstance(count, int) or count > _MOST_ROWS or not x.grid or x.constant:
-        raise Unsupported("an NPU cannot slice from a position that depends on sizes", ONE_SIZE)
+        raise Unsupported(_MOVING_START, ONE_SIZE)
     masked = (p.m.only_at(x, axis, size, start + row * stride, x.shape[axis]) for row in range(count))
     return _joined(p, [p.m.reduce("SUM", each, [axis], x) for each in masked], axis)
 
@@ -159,22 +163,23 @@ def _joined(p: Padder, parts: Sequence[Value], axis: int) -> Value:
 def _concatenate(p: Padder, node: Node) -> Padded:
     """The padding of a part stays behind it, unless only a few rows follow, as when an edge is repeated."""
     axis = node.options["axis"]
-    parts = list(map(p.of, node.inputs))
-    columns = enumerate(zip(*map(p.axes, node.inputs), strict=True))
+    olds = [x for x in node.inputs if x.shape[axis] != 0]  # Vela crashes on an empty part
+    parts = list(map(p.of, olds))
+    columns = enumerate(zip(*map(p.axes, olds), strict=True))
     layouts = [np.concatenate(each) if other == axis else p.layouts.common(each) for other, each in columns]
     size = node.outputs[0].shape[axis]
-    varying = [place for place, x in enumerate(node.inputs) if not is_static(x.shape[axis])]
-    if len(varying) == 1 and p.is_plain(node.inputs[varying[0]], axis):
+    varying = [place for place, x in enumerate(olds) if not is_static(x.shape[axis])]
+    if len(varying) == 1 and p.is_plain(olds[varying[0]], axis):
         split = varying[0] + 1
         rows = sum(x.shape[axis] for x in parts[split:])
         if 0 < rows <= _MOST_ROWS and parts[0].grid and not parts[split - 1].constant:
-            front = _joined(p, [*parts[: split - 1], p.filled(node.inputs[split - 1], [axis])], axis)
+            front = _joined(p, [*parts[: split - 1], p.filled(olds[split - 1], [axis])], axis)
             layouts[axis] = p.layouts.plain(size)
             return _with_rows(p, front, _joined(p, parts[split:], axis), axis, size), layouts
-    return p.copy(node), layouts
+    return _joined(p, parts, axis), layouts
 
 
-def _with_rows(p: Padder, front: Value, rows: Value, axis: int, size: Any) -> Value:
+def _with_rows(p: Padder, front: Value, rows: Value, axis: int, size: Size) -> Value:
     """Return `front`, whose padding is 0, with `rows` behind its true end, which makes `size` in all."""
     m = p.m
     count = rows.shape[axis]
@@ -197,7 +202,7 @@ def _pad(p: Padder, node: Node) -> Padded:
     numbers = _known_numbers(table)
     lows = [low for low in numbers[::2] if low is not None]
     if len(lows) < old.rank:
-        raise Unsupported("an NPU cannot pad in front by an amount that depends on sizes", ONE_SIZE)
+        raise Unsupported(_MOVING_PAD, ONE_SIZE)
     level = int(_numbers(p.m.reshape(p.of(fill[0]), ()))) if fill and not old.is_float else None
     x = p.filled(old, [axis for axis, high in enumerate(numbers[1::2]) if high != 0], level)
     widths = [(low, size - own - low) for low, size, own in zip(lows, shape, x.shape, strict=True)]
@@ -261,7 +266,7 @@ def _overhangs(p: Padder, node: Node, axis: int) -> bool:
         totals = np.maximum(p.layouts.along(missing, name), 0)
         if np.ptp(totals // 2):
             fix = f"declare the size as a multiple of the strides, as in 32 * Dim(...), or {ONE_SIZE}"
-            raise Unsupported("an NPU cannot pad in front by an amount that depends on sizes", fix)
+            raise Unsupported(_MOVING_PAD, fix)
         if totals.any():
             return True
     return False
@@ -280,7 +285,11 @@ def _batch_matmul(p: Padder, node: Node) -> Padded:
     p.layouts.common([left[-1], right[depth]])
     operands = (p.filled(x, [x.rank - 1]), p.of(y)) if p.of(y).constant else (p.of(x), p.filled(y, [depth]))
     batches = [(x.shape[:-2], left[:-2]), (y.shape[:-2], right[:-2])]
-    return p.copy(node, *operands), [*_broadcast_axes(p, batches, node.outputs[0].shape[:-2]), left[-2], right[columns]]
+    return p.copy(node, *operands), [
+        *_broadcast_axes(p, batches, node.outputs[0].shape[:-2]),
+        left[-2],
+        right[columns],
+    ]
 
 
 @pads("SOFTMAX")

@@ -16,6 +16,7 @@ from shape_inference.reshapes import matching_runs
 # padding. Deleting the padded positions along each axis leaves the true tensor.
 Layout: TypeAlias = np.ndarray
 
+COMPUTES_WITH_SIZES = "an NPU cannot compute with sizes"
 ONE_SIZE = "convert program.refine(...), which has one size; in a shell, give each Dim with --dim"
 
 
@@ -78,9 +79,9 @@ class Layouts:
         """Return the layouts after a reshape that leaves the padding where it is."""
         result = [self.plain(1)] * len(new)
         old_axes, new_axes = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
-        kept = [tuple(size for size in shape if size != 1) for shape in (old, new)]
-        for before, after in matching_runs(*kept, self.sizes.equal):
-            group = self._regrouped([layouts[axis] for axis in old_axes[before]], kept[1][after])
+        old, new = (tuple(size for size in shape if size != 1) for shape in (old, new))
+        for before, after in matching_runs(old, new, self.sizes.equal):
+            group = self._regrouped([layouts[axis] for axis in old_axes[before]], new[after])
             for axis, layout in zip(new_axes[after], group, strict=True):
                 result[axis] = layout
         return result

@@ -14,7 +14,7 @@ from lowering.tflite.ir import folding
 from lowering.tflite.ir.fusion import ACTIVATION, ACTIVATIONS
 from lowering.tflite.ir.graph import Node, Value
 from lowering.tflite.ir.grids import INT8, INT16, Grid
-from lowering.tflite.npu.layouts import ONE_SIZE, Layout, Layouts
+from lowering.tflite.npu.layouts import COMPUTES_WITH_SIZES, ONE_SIZE, Layout, Layouts
 from shape_inference import Size, names_in
 from shape_inference.solving import DimSource
 
@@ -52,13 +52,14 @@ class Masks:
         self._sources = sources
         self._made: dict[Any, Value] = {}
 
-    def op(self, code: str, inputs: Sequence[Value], shape: Sequence[int], like: Any, **options: Any) -> Value:
+    def op(
+        self, code: str, inputs: Sequence[Value], shape: Sequence[int], like: Any, **options: Any
+    ) -> Value:
         """Return the result of a node. It has the dtype and the grid of `like`, a value or a grid."""
         grid = like if isinstance(like, Grid) else like.grid
         if code in ("ADD", "SUB") and like.dtype == INT16:
             options["potScaleInt16"] = False
-        small = [(x.dtype, x.shape, x.grid, x.data.tobytes()) if _is_small(x) else x for x in inputs]
-        key = (code, *small, tuple(shape), like.dtype, grid, *options.items())
+        key = (code, *map(_identity, inputs), tuple(shape), like.dtype, grid, *options.items())
         if key not in self._made:
             node = Node(code, list(inputs), options, self.location)
             node.outputs.append(Value(like.dtype, tuple(shape), node, grid=grid))
@@ -94,7 +95,9 @@ class Masks:
         place = list(self._sources).index(name)
         size = self.sizes
         if size.shape != (1,):
-            size = self.op("STRIDED_SLICE", [size, *(constant([n]) for n in (place, place + 1, 1))], (1,), WHOLE)
+            size = self.op(
+                "STRIDED_SLICE", [size, *(constant([n]) for n in (place, place + 1, 1))], (1,), WHOLE
+            )
         below = levels(values * source.scale + source.offset - 1, WHOLE)
         excess = self.binary("SUB", size, below, WHOLE, **{ACTIVATION: ACTIVATIONS["RELU"]})
         return self.binary("MINIMUM", excess, levels([1], WHOLE), WHOLE)
@@ -119,7 +122,7 @@ class Masks:
         if mask is None:
             return x
         if x.constant:  # it was computed for the bounds, and what follows would be too
-            raise Unsupported("an NPU cannot compute with sizes", ONE_SIZE)
+            raise Unsupported(COMPUTES_WITH_SIZES, ONE_SIZE)
         if x.grid is None:
             return self._filled_plain(x, mask, level)
         zeroed = self.binary("MUL", x, mask, x)
@@ -142,16 +145,20 @@ class Masks:
         (name,) = names_in(size)
         places = self.layouts.along(size, name) + offset
         first, beyond = (
-            self._reaches(name, self.layouts.values(name)[0] + np.searchsorted(places, np.arange(length), side))
+            self._reaches(
+                name, self.layouts.values(name)[0] + np.searchsorted(places, np.arange(length), side)
+            )
             for side in ("left", "right")
         )
         mask = self.requantized(self.binary("SUB", first, beyond, WHOLE), Grid(x.dtype, 1.0, 0))
-        return self.binary("MUL", x, self.reshape(mask, [length if i == axis else 1 for i in range(x.rank)]), x)
+        return self.binary(
+            "MUL", x, self.reshape(mask, [length if i == axis else 1 for i in range(x.rank)]), x
+        )
 
     # Ops that padding would change whatever it held
 
     def scores(self, x: Value, axes: Axes) -> Value:
-        """Return the input of a softmax with each row's best on the top level, and its padding on the lowest."""
+        """Return a softmax's input with each row's best on the top level, and its padding on the lowest."""
         if x.dtype != INT8:
             raise Unsupported("the softmax of int16 gives weight even to its padding", 'use quantize="int8"')
         limits = np.iinfo(INT8)
@@ -201,8 +208,9 @@ class Masks:
         return found
 
 
-def _is_small(x: Value) -> bool:
-    return x.data is not None and x.data.size <= MOST and not x.is_float and x.rank < 5
+def _identity(x: Value) -> Any:
+    """Small constants are told apart by their contents."""
+    return x if x.data is None or x.data.size > MOST else (x.dtype, x.shape, x.grid, x.data.tobytes())
 
 
 def can_fold(node: Node) -> bool:

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from lowering.ir import Location, LoweringError, Obstacle, Unsupported
+from lowering.ir import LoweringError, Obstacle, Unsupported
 from lowering.tflite.ir.graph import Node, Subgraph, Value
 from lowering.tflite.ir.kernels import KERNELS
-from lowering.tflite.npu.layouts import ONE_SIZE, Layout, Layouts
+from lowering.tflite.npu.layouts import COMPUTES_WITH_SIZES, ONE_SIZE, Layout, Layouts
 from lowering.tflite.npu.masks import Axes, Masks
 from shape_inference import SizeEnv, is_static
 from shape_inference.solving import find_sources
@@ -18,8 +18,6 @@ from shape_inference.solving import find_sources
 Padded = tuple[Value, Sequence[Layout]]
 _Handler = TypeVar("_Handler", bound=Callable[..., Padded])
 HANDLERS: dict[str, Callable[[Padder, Node], Padded]] = {}
-
-COMPUTES_WITH_SIZES = "an NPU cannot compute with sizes"
 
 
 def pads(codes: str) -> Callable[[_Handler], _Handler]:
@@ -74,14 +72,12 @@ class Padder:
             try:
                 self.values[node.outputs[0]], self._axes[node.outputs[0]] = self._padded(node)
             except Unsupported as error:
-                obstacles.append(Obstacle(_line_of(node, nodes), error.reason, error.fix))
+                obstacles.append(Obstacle(node.location, error.reason, error.fix))
                 lost.update(node.outputs)
         if obstacles:
             raise LoweringError(obstacles)
 
     def _padded(self, node: Node) -> Padded:
-        if node.code == "SHAPE":
-            raise Unsupported(COMPUTES_WITH_SIZES, ONE_SIZE)
         if node.code in HANDLERS:
             return HANDLERS[node.code](self, node)
         if len(node.outputs) > 1 or not all(is_static(*x.shape) for x in (*node.inputs, *node.outputs)):
@@ -109,7 +105,9 @@ class Padder:
     def require_plain(self, old: Value, axes: Iterable[int]) -> None:
         if not all(self.is_plain(old, axis) for axis in axes):
             reason = "it needs the padding at the end of an axis, but that was joined or merged from others"
-            raise Unsupported(reason, f"return the tensors before they are joined or flattened, or {ONE_SIZE}")
+            raise Unsupported(
+                reason, f"return the tensors before they are joined or flattened, or {ONE_SIZE}"
+            )
 
     def resized(self, node: Node, axes: Collection[int]) -> list[Layout]:
         """Return the layouts of a result whose `axes` have new sizes. The others are its first input's."""
@@ -126,14 +124,3 @@ class Padder:
         if not math.prod(shape):
             raise Unsupported("an NPU takes no empty tensor", "leave out the buckets in which it is empty")
         return self.m.op(node.code, inputs, shape, old, **node.options)
-
-
-def _line_of(node: Node, nodes: Sequence[Node]) -> Location:
-    """The nodes that read the inputs' sizes have no line, so they get that of the first one to use them."""
-    made = set(node.outputs)
-    for later in nodes[nodes.index(node) :]:
-        if later is node or not made.isdisjoint(data_inputs(later)):
-            if later.location.file:
-                return later.location
-            made.update(later.outputs)
-    return node.location

@@ -83,7 +83,7 @@ def test_state_and_masks():
 def test_what_cannot_be_integer_is_named():
     with pytest.raises(LoweringError, match=r"(?s)aten.sin.*SIN.*test_integer.py.*fix: "):
         integer_only(Function(lambda x: x.sin() + 1).eval(), images(2))
-    program = Case(lambda x: x + torch.arange(len(x)), f32(SEQ)).export()
+    program = Case(lambda x: x / len(x), f32(SEQ)).export()
     with pytest.raises(LoweringError, match=r"(?s)compute with sizes.*refine"):
         to_tflite(program, target="integer", quantize="int8", samples=[torch.randn(5)])
 

@@ -135,14 +135,25 @@ def test_on_a_gpu_that_computes_in_float16(name, monkeypatch):
 @pytest.mark.parametrize(
     "case",
     [
-        Case(lambda x, m: (x * 1e6).masked_fill(m == 0, -math.inf).softmax(-1), f32(2, ROWS, high=-1, low=-2), keep(2, ROWS)),
+        Case(
+            lambda x, m: (x * 1e6).masked_fill(m == 0, -math.inf).softmax(-1),
+            f32(2, ROWS, high=-1, low=-2),
+            keep(2, ROWS),
+        ),
         Case(lambda x: (x * -1e9).softmax(-1), f32(2, ROWS, low=0, high=1e-9)),
         Case(lambda x: (x + LOWEST).softmax(-1), f32(2, ROWS)),
         Case(lambda x, bias: (x + bias * 1e38).softmax(-1), f32(2, ROWS), f32(2, 1, low=-3, high=-2)),
         Case(lambda x: F.layer_norm(x * 1e15, [8]) + F.normalize(x * 1e-15, dim=-1), TOKENS[0]),
         Case(lambda x: 1 / (x * 0 + 1e-9), TOKENS[0]),
     ],
-    ids=["low scores", "a temperature", "all masked", "a caller's mask", "far out of range", "only an epsilon"],
+    ids=[
+        "low scores",
+        "a temperature",
+        "all masked",
+        "a caller's mask",
+        "far out of range",
+        "only an epsilon",
+    ],
 )
 def test_values_beyond_float16_are_still_right_in_float32(case):
     for edge, inputs, wanted in _runs(case, buckets={"rows": [12]}):
@@ -166,6 +177,8 @@ def test_a_weight_that_float16_cannot_hold_stays_as_it_is(factor, target):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, bias=False)).eval().requires_grad_(False)
     model[1].weight *= factor
     x = torch.randn(3, 8)
-    edge = hlo_export.to_tflite(hlo_export.export_to_stablehlo(model, (x,)), target=target, quantize="float16")
+    edge = hlo_export.to_tflite(
+        hlo_export.export_to_stablehlo(model, (x,)), target=target, quantize="float16"
+    )
     _assert_rows_close(edge(x), model(x), 5e-3)
     assert edge.report().ops["DEQUANTIZE"] == 1
