@@ -65,7 +65,8 @@ class _Text(nn.Module):
 
     def forward(self, ids):
         hidden = self.words(ids) + self.places(torch.arange(ids.shape[1]))
-        return self.layer(hidden, src_key_padding_mask=ids == 0)
+        is_padding = (ids == 0)[:, torch.arange(ids.shape[1])]  # as transformers reads its masks
+        return self.layer(hidden, src_key_padding_mask=is_padding)
 
 
 EXACT = {
@@ -96,6 +97,7 @@ EXACT = {
 }
 WITH_MEANS = {
     "classifier": lambda: _on_image(nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+    "group means": lambda: _on_image(lambda x: x.unflatten(1, (2, 4)).mean((2, 3, 4))),
     "long mean": lambda: Case(lambda x: x.mean(1), f32(1, Dim("long", min=1, max=600), 8)),
 }
 PARTLY_ON_CPU = {

@@ -176,6 +176,12 @@ class Masks:
         if any(len(names_in(factor)) > 1 for factor in sympy.Mul.make_args(sympy.factor(count))):
             raise Unsupported(f"an NPU cannot divide by {count}", ONE_SIZE)
         wide = self.requantized(self.filled(x, axes), Grid(INT16, grid_of(x).scale, 0))
+        reduced = list(axes)
+        if x.rank == 4 and x.shape[0] > 1:  # Vela averages only over a batch of 1
+            order = [*reduced, *(axis for axis in range(x.rank) if axis not in axes)]
+            moved = self.op("TRANSPOSE", [wide, constant(order)], [x.shape[axis] for axis in order], wide)
+            width, depth = math.prod(moved.shape[1 : len(axes)]), math.prod(moved.shape[len(axes) :])
+            wide, reduced = self.reshape(moved, (1, moved.shape[0], width, depth)), [1, 2]
         largest = max(map(abs, grid.ends)) * 1.01
 
         def grid_for(ratio: float) -> Grid:
@@ -184,7 +190,7 @@ class Masks:
         terms = []
         for bands in itertools.product(*(self._bands(count, name) for name in sorted(names_in(count)))):
             remaining = math.prod(least for least, _ in bands)
-            term = self.reduce("MEAN", wide, list(axes), grid_for(remaining))
+            term = self.reduce("MEAN", wide, reduced, grid_for(remaining))
             for least, ratio in bands:
                 remaining /= least
                 term = self.binary("MUL", term, self.reshape(ratio, (1,) * x.rank), grid_for(remaining))

@@ -36,7 +36,7 @@ def respell(main: Subgraph, sizes: SizeEnv, profile: Profile) -> Subgraph:
         inputs = [values.get(x, x) for x in node.inputs]
         if node in scores:
             inputs = [_with_finite_masks(e, x) for x in inputs]
-        applies = node.outputs[0].dtype == FLOAT32 or node.code == "REDUCE_ANY"
+        applies = node.outputs[0].dtype == FLOAT32 or node.code in ("MINIMUM", "REDUCE_ANY")
         replacement = None
         if applies and node.code in _REWRITES:
             replacement = _REWRITES[node.code](e, node, *inputs)
@@ -93,6 +93,17 @@ def _gelu(e: Emitter, node: Node, x: Value) -> Value:
 @_rewrites("RELU_N1_TO_1")
 def _clamp(e: Emitter, node: Node, x: Value) -> Value:
     return e.binary("MINIMUM", e.binary("MAXIMUM", x, -1), 1)
+
+
+@_rewrites("MINIMUM")
+def _clamp_of_positions(e: Emitter, node: Node, x: Value, last: Value) -> Value | None:
+    """Return `arange(n)` for `minimum(arange(n), n - 1)`, as indexing makes it. That needs no size."""
+    view = x.made_by("RESHAPE")
+    positions = (view.inputs[0] if view else x).made_by("RANGE")
+    less = last.made_by("ADD")
+    if positions and less and less.inputs[0] is positions.inputs[1] and less.inputs[1].number == -1:
+        return x
+    return None
 
 
 @_rewrites("CAST")
