@@ -83,12 +83,13 @@ def _in_one_call(
     schema = packages.schema()
     seen = set()
     for operator, source in zip(operators, sources, strict=True):
-        # A product of 0 and infinity is NaN.
+        # Where a product makes infinity, its factor of 0 makes NaN.
         is_product = file.OperatorCodes(operator.OpcodeIndex()).BuiltinCode() == schema.BuiltinOperator.MUL
         for index in (*operator.InputsAsNumpy(), *operator.OutputsAsNumpy()):
             if index < 0 or index in seen or graph.Tensors(index).Type() != schema.TensorType.FLOAT32:
                 continue
-            largest = _largest(interpreter.get_tensor(index, place), math.inf if is_product else _INFINITE)
+            below = math.inf if is_product and index == operator.Outputs(0) else _INFINITE
+            largest = _largest(interpreter.get_tensor(index, place), below)
             if largest > _LARGEST:
                 seen.add(index)
                 yield Overflow(graph.Tensors(index).Name().decode(), *source, largest)

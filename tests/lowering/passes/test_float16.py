@@ -92,6 +92,8 @@ CASES = {
     ),
     "hypotenuse": Case(lambda x: (x[..., 0] ** 2 + x[..., 1] ** 2 + 1e-9).sqrt(), large(1, ROWS, 2)),
     "log of power": Case(lambda x: (x.square().sum(-1) + 1e-10).log(), WIDE),
+    "max pool": Case(nn.MaxPool2d(3, 2, 1), large(1, 3, ROWS, 9)),
+    "log of softmax": Case(lambda x: x.log_softmax(1).mT, large(1, ROWS, 5, most=30)),
     "scores": Case(lambda x: (x @ x.mT / 8).softmax(-1), large(1, ROWS, 64, most=90)),
     "gram matrix": Case(lambda x: x @ x.mT / 200, large(1, ROWS, 200, most=200)),
     "multiplied mask": Case(lambda x, m: (x @ x.mT + (1.0 - m.float()) * LOWEST).softmax(-1), *TOKENS),
@@ -104,8 +106,9 @@ CASES = {
 }
 
 
-def _runs(case, **choices):
-    edge = hlo_export.to_tflite(case.export(), target="gpu", **choices)
+def _runs(case, is_padded, **choices):
+    buckets = {name: [dim.max // 2] for name, dim in case.dims.items()} if is_padded else None
+    edge = hlo_export.to_tflite(case.export(), target="gpu", buckets=buckets, **choices)
     for place in ("untraced", "max"):
         inputs = case.inputs_at(place)
         yield edge, inputs, case.module(*inputs).detach()
@@ -115,20 +118,22 @@ def _assert_rows_close(got, wanted, tolerance):
     assert ((got - wanted).abs() <= tolerance * wanted.abs().amax(-1, keepdim=True)).all()
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("is_padded", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_no_tensor_overflows_and_float32_agrees(name):
-    for edge, inputs, wanted in _runs(CASES[name]):
+def test_no_tensor_overflows_and_float32_agrees(name, is_padded):
+    for edge, inputs, wanted in _runs(CASES[name], is_padded):
         _assert_rows_close(edge(*inputs), wanted, 1e-4)
         assert not find_overflows(edge, "serving_default", [inputs])
 
 
 @pytest.mark.skipif("lvp_icd" not in os.environ.get("VK_ICD_FILENAMES", ""), reason="needs Mesa's lavapipe")
+@pytest.mark.parametrize("is_padded", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_on_a_gpu_that_computes_in_float16(name, monkeypatch):
+def test_on_a_gpu_that_computes_in_float16(name, is_padded, monkeypatch):
     usual = options.GpuOptions
     monkeypatch.setattr(options, "GpuOptions", lambda enforce_f32: usual(enforce_f32=False))
-    for edge, inputs, wanted in _runs(CASES[name], accelerator="gpu"):
+    for edge, inputs, wanted in _runs(CASES[name], is_padded, accelerator="gpu"):
         _assert_rows_close(edge(*inputs), wanted, 2e-2)
 
 
@@ -156,7 +161,7 @@ def test_on_a_gpu_that_computes_in_float16(name, monkeypatch):
     ],
 )
 def test_values_beyond_float16_are_still_right_in_float32(case):
-    for edge, inputs, wanted in _runs(case, buckets={"rows": [12]}):
+    for edge, inputs, wanted in _runs(case, is_padded=True):
         _assert_rows_close(edge(*inputs), wanted, 1e-4)
 
 
