@@ -59,7 +59,9 @@ def capacity_of(given: Mapping[str, torch.Tensor], windowed: Collection[str]) ->
     return next((given[name].shape[2] for name in whole), 0)
 
 
-def without_first(tensors: Mapping[str, torch.Tensor], windowed: Collection[str], count: int) -> dict[str, torch.Tensor]:
+def without_first(
+    tensors: Mapping[str, torch.Tensor], windowed: Collection[str], count: int
+) -> dict[str, torch.Tensor]:
     """Return the cache without the first `count` positions of the tensors that are `windowed`."""
     kept = dict(tensors)
     for name in windowed:

@@ -17,6 +17,7 @@ from lowering.tflite.file import naming
 
 _LARGEST = 65504
 _INFINITE = 1e30  # a number beyond this stands for infinity, which float16 has too
+_MASK = 1e38
 _MOST_BYTES = 1 << 30  # of all the tensors of a call, which are kept at once
 _MOST_LISTED = 20
 
@@ -83,18 +84,21 @@ def _in_one_call(
     schema = packages.schema()
     seen = set()
     for operator, source in zip(operators, sources, strict=True):
-        # Where a product makes infinity, its factor of 0 makes NaN.
         is_product = file.OperatorCodes(operator.OpcodeIndex()).BuiltinCode() == schema.BuiltinOperator.MUL
         for index in (*operator.InputsAsNumpy(), *operator.OutputsAsNumpy()):
             if index < 0 or index in seen or graph.Tensors(index).Type() != schema.TensorType.FLOAT32:
                 continue
-            below = math.inf if is_product and index == operator.Outputs(0) else _INFINITE
-            largest = _largest(interpreter.get_tensor(index, place), below)
+            is_factor = is_product and graph.Tensors(index).Buffer() > 0
+            largest = _largest(interpreter.get_tensor(index, place), is_factor=is_factor)
             if largest > _LARGEST:
                 seen.add(index)
                 yield Overflow(graph.Tensors(index).Name().decode(), *source, largest)
 
 
-def _largest(array: np.ndarray, below: float) -> float:
+def _largest(array: np.ndarray, *, is_factor: bool) -> float:
+    """Leave out what stands for infinity, unless it is a mask's constant factor, which makes NaN of a 0."""
     sizes = np.abs(array)
-    return float(np.max(sizes, initial=0, where=sizes < below))
+    counts = sizes < _INFINITE
+    if is_factor:
+        counts |= sizes > _MASK
+    return float(np.max(sizes, initial=0, where=counts))

@@ -1,7 +1,5 @@
 """Ops that only move elements."""
 
-import math
-
 import numpy as np
 
 from lowering.ir import FLOAT32, INT32, Unsupported
@@ -18,7 +16,7 @@ from lowering.tflite.gpu.conformer import (
 )
 from lowering.tflite.gpu.ports import RANK
 from lowering.tflite.ir.graph import Node, Value
-from shape_inference import Size, product
+from shape_inference import Size, is_static, product
 
 
 @conforms("RESHAPE")
@@ -87,7 +85,9 @@ def _pad(k: Conformer, node: Node) -> Value:
     shape = old.shape
     widths = numbers(table)
     fill = given[0] if given else e.constant(0, old.dtype)
-    if old.rank <= RANK and x.dtype == FLOAT32 and fill.number is not None and math.isfinite(fill.number):
+    # The fill is spelt in the shader, which may compute in float16. Concatenating needs fixed sizes.
+    largest = float(np.finfo(np.float16 if is_static(*shape) else FLOAT32).max)
+    if old.rank <= RANK and x.dtype == FLOAT32 and fill.number is not None and abs(fill.number) <= largest:
         table = e.integers([[0, 0]] * (RANK - old.rank) + widths)
         return k.fusion_barrier(k.op(node.code, [x, table, *given], lifted(node.outputs[0].shape)))
     for axis, (low, high) in enumerate(widths):

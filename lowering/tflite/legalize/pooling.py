@@ -6,8 +6,6 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from lowering.ir import Builder, Op, Tensor, dtypes
 from lowering.library.windows import avg_pool, max_pool
 from lowering.tflite.ir.graph import Value
@@ -22,6 +20,7 @@ _WINDOW = ("kernel", "stride", "low", "high")
 # The GPU's max pool starts from -10000. Lower maxima come from a second pool, of a shrunken image.
 _GPU_LIMIT = 2.0**13
 _GPU_SHRINKING = 2.0**128 / _GPU_LIMIT
+_GPU_FILL = -4 * _GPU_LIMIT  # below what either pool must return, and a shader in float16 can spell it
 
 
 @handles("reduce_window")
@@ -56,7 +55,7 @@ def _pool(
     shape = windows.window_shape(e, image, spatial_windows, image.shape[3])
     if padding == windows.VALID:
         needs_fill = code == "MAX_POOL_2D" and image.span[0] < 0  # only a PAD with zeros stays in XNNPACK
-        lowest = -math.inf if e.profile.has_infinite_constants else np.finfo(image.dtype).min
+        lowest = -math.inf if e.profile.has_infinite_constants else _GPU_FILL
         image = windows.padded(
             e, image, spatial_windows, e.constant(lowest, image.dtype) if needs_fill else None
         )

@@ -187,3 +187,9 @@ def test_a_weight_that_float16_cannot_hold_stays_as_it_is(factor, target):
     )
     _assert_rows_close(edge(x), model(x), 5e-3)
     assert edge.report().ops["DEQUANTIZE"] == 1
+
+
+def test_a_huge_factor_outside_attention_is_named():
+    case = Case(lambda x, mask: (x + (1.0 - mask[..., None]) * LOWEST).amax(1), *TOKENS)
+    edge, inputs, _ = next(_runs(case, is_padded=False))
+    assert [each.largest for each in find_overflows(edge, "serving_default", [inputs])] == [-LOWEST]
