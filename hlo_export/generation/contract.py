@@ -57,7 +57,7 @@ class Notes:
         if not signature.generation:
             raise ExportError(NOT_FOR_GENERATION)
         try:
-            data: Any = json.loads(signature.generation)
+            data = signature.parsed_generation
             stop, start = (list(map(int, data[key])) for key in ("stop", "start"))
             files, binary_files = dict(data["files"]), dict(data.get("binary_files", {}))
             settings = data.get("settings", json.loads(files.get("generation_config.json", "{}")))

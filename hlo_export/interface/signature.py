@@ -1,6 +1,7 @@
 """What a program takes and returns, and checking a call against that."""
 
 import functools
+import json
 import types
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -80,6 +81,11 @@ class Signature:
     def limits(self) -> Sequence[Limit]:
         """Where it serves less than was declared."""
         return self.coverage.limits
+
+    @functools.cached_property
+    def parsed_generation(self) -> Any:
+        """With a tokenizer in it, parsing takes as long as several tokens do."""
+        return json.loads(self.generation)
 
     @classmethod
     def of(cls, module: Module) -> "Signature":
