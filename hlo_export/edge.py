@@ -46,6 +46,7 @@ _OTHER_DEFAULTS: dict[str, Any] = {
 _RECIPES = {
     ("DYNAMIC_RANGE", "INT8", "CHANNELWISE"): "dynamic_int8",
     ("DYNAMIC_RANGE", "INT4", "BLOCKWISE_32"): "dynamic_int4",
+    ("DYNAMIC_RANGE", "INT4", "CHANNELWISE"): "dynamic_int4_per_channel",
     ("WEIGHT_ONLY", "INT8", "CHANNELWISE"): "weight_only_int8",
     ("WEIGHT_ONLY", "FP16", "NONE"): "float16",
 }
@@ -200,7 +201,8 @@ def _mode_in(config: Any) -> str | None:
         mode = _RECIPES.get((layer.mode.name, layer.weight_dtype.name, layer.granularity.name))
     if mode is None:
         raise ExportError(
-            "quant_config must have a pt2e_quantizer, or one recipe for all layers (int4: blocks of 32)\n"
+            "quant_config must have a pt2e_quantizer, or one recipe for all layers "
+            "(int4: by channel, or in blocks of 32)\n"
             "  fix: pass quantize= instead, with a mode of hlo_export.to_tflite"
         )
     return mode

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hlo_export.artifacts.tflite.device import checked_accelerator
@@ -15,6 +16,7 @@ from hlo_export.conversion.pipeline import DEFAULT_SIGNATURE, convert
 from hlo_export.conversion.targets import target_named
 from hlo_export.errors import ExportError
 from lowering.tflite import packages
+from lowering.tflite.quant.weights import INT4_MODES
 
 __all__ = ["LateShapeWarning", "TFLiteModel", "to_tflite"]
 
@@ -64,7 +66,8 @@ def to_tflite(
         samples: a list of real inputs, each a tensor, a tuple of arguments or a dict of keyword arguments.
             "int8" and "int16" need them, and any mode measures its error on them. Pass them as the file takes
             them, so with the channels last after `channels_last`. For several signatures, pass a list by
-            the name of each.
+            the name of each. int4 is much more accurate with them. For that, a model from
+            `export_for_generation` writes its own, from any prompts or sources that you pass here.
         keep_float: the layers that `quantize` leaves alone, by their modules' names or patterns with `*`.
         integer_io: "uint8", "int8" or "int16", in place of the file's float inputs and outputs. Or a dict by
             their names, with one of those or `(dtype, scale, zero_point)` for each.
@@ -133,9 +136,21 @@ def to_tflite(
         winograd=winograd,
         state=state,
     )
-    model = convert(linked(as_programs(source, DEFAULT_SIGNATURE, dynamic_shapes)), options, chosen)
+    programs = linked(as_programs(source, DEFAULT_SIGNATURE, dynamic_shapes))
+    model = convert(programs, _with_own_samples(options, programs), chosen)
     if verify:
         from hlo_export.verification import verify_conversion  # it imports torch
 
         verify_conversion(model)
     return model
+
+
+def _with_own_samples(options: ConversionOptions, programs: Mapping[str, Program]) -> ConversionOptions:
+    """For int4, a model that generates writes its own samples. Those of the user are then their starts."""
+    changes_ports = options.input_names or options.output_names or options.integer_io
+    if options.mode not in INT4_MODES or isinstance(options.samples, Mapping) or changes_ports:
+        return options
+    from hlo_export.generation import own_samples
+
+    write = own_samples.writer({name: each.signature for name, each in programs.items()}, options.samples)
+    return replace(options, samples=None, write_samples=write) if write else options

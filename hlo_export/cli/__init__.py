@@ -9,7 +9,8 @@ import click
 
 from hlo_export.cli.console import running
 
-_QUANTIZATIONS = "dynamic_int8 dynamic_int4 weight_only_int8 weight_only_int4 int8 int16 float16".split()
+_QUANTIZATIONS = """dynamic_int8 dynamic_int4 dynamic_int4_per_channel weight_only_int8 weight_only_int4
+int8 int16 float16""".split()
 _TASKS = """image-classification object-detection image-segmentation text-classification token-classification
     generation embedding""".split()
 _HOMES = {

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hlo_export.conversion import sensitivity
+from hlo_export.conversion import int4, sensitivity
 from hlo_export.conversion.calibration import measure_ranges
 from hlo_export.conversion.draft import Draft
 from hlo_export.conversion.meter import Subject
@@ -23,9 +23,9 @@ from lowering.tflite.npu import entry as npu
 from lowering.tflite.quant.plan import INTEGER_OPS, TESTS, Planner, QuantizationPlan
 from lowering.tflite.quant.ranges import better_in_float
 from lowering.tflite.quant.realize import Realizer, Storage
-from lowering.tflite.quant.weights import name_of, weight_of
+from lowering.tflite.quant.weights import INT4_MODES, name_of, weight_of
 
-MODES = ("dynamic_int8", "dynamic_int4", "weight_only_int8", "weight_only_int4", "int8", "int16", "float16")
+MODES = ("dynamic_int8", "weight_only_int8", *INT4_MODES, "int8", "int16", "float16")
 CALIBRATED = {"int8": INT8, "int16": INT16}  # the dtype of the activations
 
 _MAX_LAYERS_LISTED = 6
@@ -43,7 +43,7 @@ NOT_ON_GPU = {
         ["weight_only_int8", "weight_only_int4"], "the accelerator refuses its DEQUANTIZE, or crashes"
     ),
     **_not_on_gpu(CALIBRATED, "the accelerator only imitates integer arithmetic, and not for every op"),
-    **_not_on_gpu(["dynamic_int4"], "only XNNPACK is known to run its blocks"),
+    **_not_on_gpu(["dynamic_int4", "dynamic_int4_per_channel"], "only XNNPACK is known to run it"),
 }
 NOT_ON_INTEGERS = {
     mode: '{mode} computes with floats; the target "{target}" needs quantize="int8" or "int16"'
@@ -98,6 +98,8 @@ def quantize_draft(
     kept = _nodes_named(draft, first.options.keep_float)
     if FEATURES in draft.entries and any(unit.signature.generation for unit in units.values()):
         kept |= set(_nodes(draft.entries[FEATURES].main))  # rounding would drown a spectrogram's quiet parts
+    if mode in INT4_MODES and (feeds or first.options.write_samples):
+        int4.round_weights(draft, mode, kept, feeds, first.options.write_samples)
     rounds_dynamically = any(unit.rounds_dynamically for unit in units.values())
     done = {}
     for key, entry in draft.entries.items():

@@ -65,7 +65,8 @@ def _hessian(inputs: Iterable[np.ndarray], width: int) -> np.ndarray | None:
     squares = hessian.diagonal().astype(np.float64)
     if not 0 < squares.mean() < np.inf:
         return None
-    typical = np.median(squares[squares > 0])  # the mean would follow a few huge inputs
+    # The mean would follow a few huge inputs, and the median the many that these rows happen to leave idle.
+    typical = np.minimum(squares, np.quantile(squares[squares > 0], 0.99)).mean()
     squares += squares * max(width / count, 0.01) + typical * (_DAMPING + 4 / count)
     hessian /= squares.mean()
     np.fill_diagonal(hessian, squares / squares.mean())

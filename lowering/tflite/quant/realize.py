@@ -13,7 +13,7 @@ from lowering.tflite.ir.grids import INT8, INT16, Grid, Scales
 from lowering.tflite.legalize.resizing import BLEND_NAME, BLEND_STEP
 from lowering.tflite.quant import trained, weights
 from lowering.tflite.quant.plan import BLENDS, LAYERS, PICKS, TESTS, QuantizationPlan, fixed_span, is_fixed
-from lowering.tflite.quant.weights import BLOCK, FLOAT16, INT4
+from lowering.tflite.quant.weights import FLOAT16, INT4
 
 # How a layer that computes on floats stores its weight: the name of a mode, or None for as the model does.
 Storage: TypeAlias = Callable[[Node], str | None]
@@ -196,11 +196,7 @@ class Realizer:
             return self.emit("DEQUANTIZE", [weights.computed(weight, FLOAT16, lambda x: x)], weight)
         if mode is None:
             return self._as_trained(node, weight)
-        has_rows = node.code in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
-        if mode == "dynamic_int4" and has_rows and weight.shape[1] % BLOCK == 0:
-            return weights.stored(weight, weights.in_blocks(weight), INT4)
-        dtype = INT4 if mode == "weight_only_int4" else INT8
-        quantized = weights.stored(weight, weights.symmetric(node, dtype), dtype)
+        quantized = weights.in_integers(node, mode)
         if mode.startswith("dynamic"):
             return _for_kernels(weight, quantized)
         if node.code == "EMBEDDING_LOOKUP":

@@ -34,3 +34,13 @@ def test_inputs_of_any_size_and_of_rank_one(size):
 @pytest.mark.parametrize("inputs", [[], [np.zeros((3, 4), np.float32)], [np.full((3, 4), 1e30, np.float32)]])
 def test_inputs_that_tell_nothing(inputs):
     assert gptq.rounded(np.ones((2, 4), np.float32), inputs, 0) is None
+
+
+def test_inputs_that_the_samples_leave_almost_idle_keep_their_weights():
+    """After a GELU most are so, and other calls may wake them."""
+    random = np.random.default_rng(0)
+    weight = random.standard_normal((50, 128), np.float32)
+    inputs = random.standard_normal((4000, 8), np.float32) @ random.standard_normal((8, 128), np.float32)
+    inputs[:, 32:] *= 0.01
+    levels, scales = gptq.rounded(weight, [inputs], 0)
+    assert np.linalg.norm((levels * scales - weight)[:, 32:]) < 0.14 * np.linalg.norm(weight[:, 32:])
