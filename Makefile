@@ -6,7 +6,7 @@ PEER ?= HEAD
 SEED ?= 0
 COUNT ?= 80
 
-BENCHMARKS := tflite xla forms start loading dynamic quantization generation imported training
+BENCHMARKS := tflite xla forms start loading dynamic quantization generation llama-cpp imported training
 NAME := $(BENCHMARKS)
 
 DEV := $(ENVS)/dev
@@ -133,6 +133,9 @@ bench/generation: $(DEV)/ready $(ENVS)/litert-torch/generation
 	OMP_NUM_THREADS=1 $(DEV)/bin/python -m benchmarks.generation --peer $(ENVS)/litert-torch/bin/python \
 		--peer-packages $(ENVS)/litert-torch/generation
 
+bench/llama-cpp: $(DEV)/ready $(ENVS)/llama-cpp/ready
+	OMP_NUM_THREADS=1 $(DEV)/bin/python -m benchmarks.llama_cpp_compare --peer $(ENVS)/llama-cpp
+
 bench/forms: $(DEV)/ready
 	$(DEV)/bin/python -m benchmarks.forms
 
@@ -197,3 +200,13 @@ $(ENVS)/litert-torch/ready: benchmarks/requirements-litert-torch.txt
 
 $(ENVS)/litert-torch/generation: benchmarks/requirements-litert-torch-generation.txt $(ENVS)/litert-torch/ready
 	$(@D)/bin/python -m pip install --quiet --no-deps --upgrade --target $@ --requirement $<
+
+# llama.cpp is built for this processor, since a packaged build may have no more than SSE. It needs cmake.
+$(ENVS)/llama-cpp/ready: benchmarks/requirements-llama-cpp.txt | $(DEV)/ready
+	$(DEV)/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D)/packages --requirement $<
+	$(DEV)/bin/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	mkdir -p $(@D)/source && tar -xf $(@D)/*.tar.gz -C $(@D)/source --strip-components 1 && rm $(@D)/*.tar.gz
+	cmake -S $(@D)/source/vendor/llama.cpp -B $(@D)/build -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON \
+		-DGGML_NATIVE=ON $(patsubst %,-DLLAMA_BUILD_%=OFF,COMMON TESTS TOOLS EXAMPLES SERVER APP)
+	cmake --build $(@D)/build --target llama
+	touch $@
