@@ -4,7 +4,7 @@ It knows a packed weight by little more than where its bytes lie, and equal byte
 ops read the same bytes with another shape, scale or bias, the second may silently get the first one's.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from lowering.tflite import packages
@@ -24,10 +24,10 @@ _DATA_FIELD = 4  # its place in the vtable of Buffer
 
 def suits_weight_cache(model: Any) -> bool:
     """`model` is the schema's `Model`, read in place."""
-    seen: dict[int, Any] = {}
+    seen: dict[Hashable, Any] = {}
     for index in range(model.SubgraphsLength()):
-        for address, recipe in _Subgraph(model, index).packings():
-            if seen.setdefault(address, recipe) != recipe:
+        for key, recipe in _Subgraph(model, index).packings():
+            if seen.setdefault(key, recipe) != recipe:
                 return False
     return True
 
@@ -42,8 +42,8 @@ class _Subgraph:
         self._ops = [(kinds[op.OpcodeIndex()], op) for op in ops]
         self._folded = {op.Outputs(0): (kind, op) for kind, op in self._ops if kind in _FOLDED}
 
-    def packings(self) -> Iterator[tuple[int, Any]]:
-        """For each op that packs a constant: where that lies, and all else that shapes the result."""
+    def packings(self) -> Iterator[tuple[Hashable, Any]]:
+        """For each op that packs a constant: its key in the cache, and all else that shapes the result."""
         for kind, op in self._ops:
             if kind not in _OPERANDS:
                 continue
@@ -56,7 +56,15 @@ class _Subgraph:
             channels = source.Shape(source.ShapeLength() - 1)  # which give a convolution's groups
             formats = self._number_format(source), self._number_format(result)
             options = _options(op) if kind in _PACKED_BY_OPTIONS else None
-            yield address, (kind, options, form, self._constant(bias), channels, formats)
+            bias_address, bias_form = self._constant(bias)
+            # Some kernels leave the bias out of the key, such as those for int8 weights. This one does not.
+            has_bias_in_key = kind == "FULLY_CONNECTED" and self._is_plain_float(weight)
+            key = address, bias_address if has_bias_in_key else None
+            yield key, (kind, options, form, bias_address, bias_form, channels, formats)
+
+    def _is_plain_float(self, index: int) -> bool:
+        is_float = self._graph.Tensors(index).Type() == packages.schema().TensorType.FLOAT32
+        return is_float and index not in self._folded
 
     def _constant(self, index: int) -> tuple[int | None, list[Any]]:
         """Return where a tensor's bytes lie in the file, if it has any, and how they are read."""

@@ -251,6 +251,7 @@ class Twice(torch.nn.Module):
         (lambda net, x: F.linear(x, net.doubled), "dynamic_int4", False),
         (lambda net, x: F.linear(5 * x.exp(), net.weight), "int8", False),
         (lambda net, x: F.linear(x.sin(), net.weight, net.bias), "dynamic_int8", False),
+        (lambda net, x: [F.linear(x.sin(), net.weight, bias) for bias in (net.bias, -net.bias)], None, True),
         *(
             (lambda net, x: F.linear(x.sin(), net.weight).relu(), quantize, True)
             for quantize in (None, "dynamic_int8", "dynamic_int4")
