@@ -14,7 +14,7 @@ from hlo_export.artifacts.tflite.report import (
 )
 from hlo_export.conversion import samples, sensitivity
 from hlo_export.conversion.draft import Draft
-from hlo_export.conversion.quality import ALL_OF_IT, Yardstick, counted_axes
+from hlo_export.conversion.quality import ALL_OF_IT, Yardstick, caches_of, counted_axes
 from hlo_export.conversion.quantization import QuantizationUnit
 from hlo_export.errors import ExportError, VerificationError
 from hlo_export.interface.coverage import warn_caller
@@ -79,9 +79,11 @@ def _compared(original: TFLiteModel, small: TFLiteModel, calls: samples.Calls) -
     for name, own_calls in calls.items():
         expected = samples.while_they_fit(samples.outputs_of(original[name], own_calls))
         actual = list(samples.outputs_of(small[name], own_calls[: len(expected)]))
-        for output in Yardstick(expected, counted_axes(original[name].signature)).measure(actual):
-            is_only = len(original.signatures) == 1
-            found.append(output if is_only else replace(output, name=f"{name}: {output.name}"))
+        signature = original[name].signature
+        caches = caches_of(signature, original.signatures)
+        prefix = f"{name}: " if len(original.signatures) > 1 else ""
+        outputs = Yardstick(expected, counted_axes(signature)).measure(actual)
+        found += [replace(each, name=prefix + each.name) for each in outputs if each.name not in caches]
     return found
 
 

@@ -46,6 +46,13 @@ def counted_axes(signature: Signature) -> Counted:
     return found
 
 
+def caches_of(signature: Signature, signatures: Mapping[str, Signature]) -> set[str]:
+    """Return the outputs that generation only feeds back. The logits show what their errors matter."""
+    if not any(each.generation for each in signatures.values()):
+        return set()
+    return set(signature.ports.outputs) & set(signature.ports.inputs)
+
+
 def worst_loss(qualities: Sequence[OutputQuality]) -> float:
     """Return the one figure that the search for sensitive layers lowers."""
     losses = [each.loss for each in qualities]

@@ -14,7 +14,7 @@ import torch
 from hlo_export.artifacts.tflite.report import OutputQuality, Quantization
 from hlo_export.capture.samples import tiled
 from hlo_export.conversion import assessment, samples
-from hlo_export.conversion.quality import Outputs, Yardstick, counted_axes
+from hlo_export.conversion.quality import Outputs, Yardstick, caches_of, counted_axes
 from hlo_export.conversion.quantization import CALIBRATED
 from hlo_export.errors import ExportError
 from hlo_export.verification.comparison import Call, Comparison, Dims, Tensors, limit_for
@@ -35,6 +35,9 @@ class QuantizedComparison(Comparison):
         self._source, self._real = self._real_inputs()
         if self._real and self._given_tolerance is None:
             self._made_up_limit = min(_LEEWAY_BESIDE_REAL * limit, _GROSS)
+        # Later outputs show what the errors of these matter, so they only have to be roughly right.
+        self._carried = caches_of(self.signature, self.artifact.signatures)
+        self._carried |= {f"the state {name}" for name in self.initial}
         self._counted = counted_axes(self.signature)
         self._lists = set(self._counted)  # the outputs whose rows come and go
         self._sizes: dict[str, float] = {}  # the root mean square of each output on the real inputs
@@ -48,7 +51,8 @@ class QuantizedComparison(Comparison):
         calls = outcome.samples.get(self.artifact.picked, ()) if outcome else ()
         if calls and not is_own_example:
             return "the samples", [[dtypes.to_torch(x) for x in arrays] for arrays in calls]
-        if self.examples is None or not (is_own_example or samples.has_real_example(self.signature)):
+        is_made_up = not all(map(samples.has_real_example, self.artifact.signatures.values()))
+        if self.examples is None or (is_made_up and not is_own_example):
             return "", []
         arrays = list(map(dtypes.to_numpy, self.examples))
         try:
@@ -89,6 +93,7 @@ class QuantizedComparison(Comparison):
         for name in expected[0]:
             self._sizes[name] = max(_root_mean_square(each[name]) for each in expected)
         qualities = Yardstick(expected, self._counted).measure(actual)
+        qualities = [each for each in qualities if each.name not in self._carried]
         for quality in sorted(qualities, key=lambda each: each.loss):
             if quality.added is not None:
                 self._lists.add(quality.name)
@@ -133,8 +138,17 @@ class QuantizedComparison(Comparison):
         qualities = Yardstick([{name: wanted}], self._counted).measure([{name: got}])
         if not qualities:
             return Row(dims, 0.0, name, True)
+        task = self.signature.task
+        if task and task.takes_pictures and not self._real and not qualities[0].is_gone:
+            return Row(
+                dims, 0.0, f"{name} (shape only)", True
+            )  # in noise no class wins, so scores swing widely
         error = self._made_up_error(qualities[0], wanted)
-        return Row(dims, error, name, error <= self._made_up_limit)
+        limit = self._made_up_limit
+        generates = any(each.generation for each in self.artifact.signatures.values())  # from made-up caches
+        if (generates or name in self._carried) and self._given_tolerance is None:
+            limit = _GROSS
+        return Row(dims, error, name, error <= limit)
 
     def _made_up_error(self, quality: OutputQuality, wanted: np.ndarray) -> float:
         """One small call says little about parts and labels, and its result may be near zero by chance."""
@@ -150,7 +164,8 @@ class QuantizedComparison(Comparison):
 
     def _explain(self, dims: Dims, tensors: Tensors) -> list[str]:
         if self._worst is None:
-            return super()._explain(dims, tensors)
+            hint = "the inputs were made up; real ones, as samples or an example, may fare better"
+            return super()._explain(dims, tensors) + ([] if self._real else [hint])
         outcome = self.artifact.quantization or Quantization("")
         return [
             f"on {self._source}, the file loses more than {self._limit:.0%}: {self._worst}",

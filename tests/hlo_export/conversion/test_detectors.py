@@ -1,6 +1,7 @@
 """Outputs that mix ranges, in every mode: they stay right, or the conversion or `verify` says so."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -164,3 +165,10 @@ def test_with_samples_dynamic_ranges_spare_a_small_layer():
     assert to_tflite(program, quantize="dynamic_int8").quantization.error > 0.1
     outcome = to_tflite(program, quantize="dynamic_int8", samples=[x]).quantization
     assert [(each.name, each.mode) for each in outcome.spared] == [("0", "float")] and outcome.error < 0.02
+
+
+@pytest.mark.parametrize("mode", ["dynamic_int4", "weight_only_int4", "float16"])
+def test_the_shares_add_up_to_the_error_of_the_file(mode):
+    model, x = with_outliers()
+    outcome = to_tflite(export_to_stablehlo(model, (x,)), quantize=mode, samples=[x]).quantization
+    assert math.hypot(*(layer.error for layer in outcome.layers)) == pytest.approx(outcome.error, rel=0.25)
