@@ -12,7 +12,6 @@ from hlo_export.conversion.meter import Subject
 from hlo_export.conversion.samples import Feed
 from hlo_export.conversion.unit import Target, Unit
 from hlo_export.errors import ExportError
-from hlo_export.interface.signature import FEATURES
 from lowering.ir import LoweringError, Obstacle
 from lowering.ir.printing import format_name
 from lowering.ir.stages import run_passes
@@ -23,6 +22,7 @@ from lowering.tflite.npu import entry as npu
 from lowering.tflite.quant.plan import INTEGER_OPS, TESTS, Planner, QuantizationPlan
 from lowering.tflite.quant.ranges import better_in_float
 from lowering.tflite.quant.realize import Realizer, Storage
+from lowering.tflite.quant.spectra import spectral_layers
 from lowering.tflite.quant.weights import INT4_MODES, name_of, weight_of
 
 MODES = ("dynamic_int8", "weight_only_int8", *INT4_MODES, "int8", "int16", "float16")
@@ -96,8 +96,9 @@ def quantize_draft(
     first = next(iter(units.values()))  # all have the same target and options
     target, mode = first.target, first.options.mode
     kept = _nodes_named(draft, first.options.keep_float)
-    if FEATURES in draft.entries and any(unit.signature.generation for unit in units.values()):
-        kept |= set(_nodes(draft.entries[FEATURES].main))  # rounding would drown a spectrogram's quiet parts
+    if mode and "keep_float" in target.own_options:
+        graphs = (graph for entry in draft.entries.values() for graph in entry.main.walk())
+        kept = kept.union(*map(spectral_layers, graphs))
     if mode in INT4_MODES and (feeds or first.options.write_samples):
         int4.round_weights(draft, mode, kept, feeds, first.options.write_samples)
     rounds_dynamically = any(unit.rounds_dynamically for unit in units.values())
