@@ -17,6 +17,7 @@ from lowering.passes import (
     quantization,
     unroll,
 )
+from lowering.passes.attention import pieces
 from lowering.tflite import convolutions
 from lowering.tflite.convolutions import winograd
 from lowering.tflite.float64.removal import without_float64
@@ -110,6 +111,13 @@ def split_complex_numbers(unit: Unit) -> Unit:
 def find_gelus(unit: Unit) -> Unit:
     """Turn the formulas of GELU into the composite, for which LiteRT has a kernel."""
     return replace(unit, module=gelu.find_gelus(unit.module))
+
+
+def split_attention(unit: Unit) -> Unit:
+    """Compute long attention in pieces, and leave out the scores that a causal mask hides."""
+    if not unit.target.profile.splits_attention:
+        return unit
+    return replace(unit, module=pieces.split_attention(unit.module))
 
 
 def fold_groups(unit: Unit) -> Unit:

@@ -25,6 +25,7 @@ CPU = Target(
     lowering_passes=(
         passes.split_complex_numbers,
         passes.find_gelus,
+        passes.split_attention,
         passes.fold_groups,
         passes.collect_in_blocks,
         passes.legalize,

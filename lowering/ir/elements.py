@@ -10,6 +10,7 @@ import numpy as np
 from lowering.ir.comparisons import COMPARE_SIZES
 from lowering.ir.dtypes import BOOL, INT32, INT64
 from lowering.ir.graph import Tensor
+from lowering.ir.peepholes import splat_value
 from lowering.ir.ratios import truncated
 from shape_inference import (
     Condition,
@@ -53,9 +54,12 @@ def size_in(sizes: SizeEnv, x: Tensor, known: Mapping[Tensor, Size] = {}) -> Siz
 
 def is_iota(x: Tensor) -> bool:
     """Return whether the elements of `x`, in order, are 0, 1, 2 and so on."""
-    while x.element in (INT32, INT64) and (op := x.made_by("convert", "reshape", "broadcast_in_dim", "iota")):
+    while x.element in (INT32, INT64) and (op := x.op):
         if op.name == "iota":
             return True
+        adds_nothing = op.name == "add" and splat_value(op.operands[1]) == 0
+        if not (adds_nothing or op.name in ("convert", "reshape", "broadcast_in_dim")):
+            break
         if op.operands[0].numel != x.numel:
             break
         x = op.operands[0]

@@ -7,10 +7,10 @@ from lowering.passes.rewriter import Patterns, Rewriter
 _PRODUCTS, _WITH_ATTENTION = Patterns(), Patterns()
 
 
-def _repeats(x: Tensor) -> tuple[int, int] | None:
+def repeats(x: Tensor) -> tuple[int, int] | None:
     """Return the axis and the count if `x` is a `repeat_interleave`, which is a broadcast and a reshape."""
     if op := x.made_by("transpose"):
-        found = _repeats(op.operands[0])
+        found = repeats(op.operands[0])
         if found is None:
             return None
         axis, group = found
@@ -32,12 +32,12 @@ def _repeats(x: Tensor) -> tuple[int, int] | None:
     return None
 
 
-def _without_repeats(r: Rewriter, old: Tensor) -> Tensor:
-    """Return the new value of a tensor that has `_repeats`, with each slice once."""
+def without_repeats(r: Rewriter, old: Tensor) -> Tensor:
+    """Return the new value of a tensor that has `repeats`, with each slice once."""
     assert old.op is not None
     if old.op.name == "transpose":
-        return r.b.transpose(_without_repeats(r, old.op.operands[0]), old.op.attributes["permutation"])
-    found = _repeats(old)
+        return r.b.transpose(without_repeats(r, old.op.operands[0]), old.op.attributes["permutation"])
+    found = repeats(old)
     spread = old.op.operands[0].op
     assert found is not None and spread is not None
     axis = found[0] + 1
@@ -55,7 +55,7 @@ def _grouped_product(r: Rewriter, op: Op, x: Tensor, y: Tensor) -> Tensor | None
     """
     b = r.b
     axes = op.attributes
-    found = _repeats(op.operands[1])
+    found = repeats(op.operands[1])
     if found is None:
         return None
     repeated_axis, group = found
@@ -66,7 +66,7 @@ def _grouped_product(r: Rewriter, op: Op, x: Tensor, y: Tensor) -> Tensor | None
     x = b.reshape(x, [*x.shape[:heads], x.shape[heads] // group, group, *x.shape[heads + 1 :]])
     contract = [axis + 1 for axis in axes["lhs_contract"]], axes["rhs_contract"]
     result = b.dot_general(
-        x, _without_repeats(r, op.operands[1]), contract, (axes["lhs_batch"], axes["rhs_batch"])
+        x, without_repeats(r, op.operands[1]), contract, (axes["lhs_batch"], axes["rhs_batch"])
     )
     return b.reshape(result, op.results[0].shape)
 
@@ -76,8 +76,8 @@ def _grouped_attention(
     r: Rewriter, op: Op, query: Tensor, _: Tensor, __: Tensor, *bias: Tensor
 ) -> Tensor | None:
     """Attend with each group's heads as extra rows of the query, and each key and value once."""
-    found = _repeats(op.operands[1])
-    if not found or found[0] != query.rank - 3 or _repeats(op.operands[2]) != found:
+    found = repeats(op.operands[1])
+    if not found or found[0] != query.rank - 3 or repeats(op.operands[2]) != found:
         return None
     b = r.b
     _axis, group = found
@@ -91,7 +91,7 @@ def _grouped_attention(
         return b.reshape(x, [*x.shape[:-3], x.shape[-3] // group, group * rows, x.shape[-1]])
 
     query = b.reshape(query, [*leading, heads // group, group * rows, depth])
-    key, value = (_without_repeats(r, old) for old in op.operands[1:3])
+    key, value = (without_repeats(r, old) for old in op.operands[1:3])
     result = norms.attention(b, query, key, value, in_rows(*bias) if bias else None, op.attributes["scale"])
     return b.reshape(result, op.results[0].shape)
 
@@ -99,6 +99,6 @@ def _grouped_attention(
 def fold_groups(module: Module, keeps_attention: bool = False) -> Module:
     """Return `module` without repeated keys. Without `keeps_attention`, it must have no composites."""
     products = (op for op in module.main.walk() if op.kind in ("dot_general", "hlo_export.attention"))
-    if not any(_repeats(op.operands[1]) for op in products):
+    if not any(repeats(op.operands[1]) for op in products):
         return module
     return Rewriter(Builder(module.sizes), _WITH_ATTENTION if keeps_attention else _PRODUCTS).run(module)

@@ -22,6 +22,7 @@ class Profile:
     skips_copies: bool  # as XNNPACK does after a resize: see `ir/copies.py`
     fails_on_empty: bool  # as TRANSPOSE, BROADCAST_TO and SCATTER_ND do in TensorFlow Lite 2.14
     gathers_rows: bool  # whether a GATHER is the fastest way to copy rows
+    splits_attention: bool  # whether small ops are cheap enough for attention in pieces
     has_integer_kernels: bool  # whether it computes on quantised activations
     has_exact_power: bool  # whether POW gives the exact root of a square
     has_infinite_constants: bool  # a shader cannot spell them
@@ -43,6 +44,7 @@ CPU = Profile(
     skips_copies=True,
     fails_on_empty=True,
     gathers_rows=True,
+    splits_attention=True,
     has_integer_kernels=True,
     has_exact_power=True,
     has_infinite_constants=True,
@@ -65,6 +67,7 @@ GPU = Profile(
     skips_copies=True,
     fails_on_empty=False,
     gathers_rows=False,
+    splits_attention=False,
     has_integer_kernels=False,
     has_exact_power=False,
     has_infinite_constants=False,
@@ -82,5 +85,6 @@ INTEGER = replace(
     has_checks=False,
     fails_on_empty=False,
     gathers_rows=False,
+    splits_attention=False,
     overwrite_guard="CAST",  # accelerators take no SHAPE
 )

@@ -13,10 +13,10 @@ from lowering.ir.elements import size_in
 from lowering.library import activations, norms
 from lowering.library.error_function import erf
 from lowering.library.windows import avg_pool
-from lowering.mlir.foreign.attention import as_attention
 from lowering.mlir.foreign.importer import Importer
 from lowering.mlir.foreign.ops.reductions import as_images, sliding_axes
 from lowering.mlir.foreign.syntax import ParsedModule, parse
+from lowering.passes.attention.finding import as_attention
 from lowering.passes.gelu import find_gelus, match_gelu
 from lowering.passes.matching import Seen, match
 from lowering.passes.rewriter import Patterns, Rewriter

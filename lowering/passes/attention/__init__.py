@@ -1,0 +1,1 @@
+"""Attention: finding it where it is spelt out, and computing it in pieces."""
