@@ -26,6 +26,24 @@ import hlo_export
 
 _CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LENGTHS, _CAPACITY, _NEW = (32, 256, 1024), 1280, 24
+_ANSWER = 100  # tokens at most
+_NOTICE = (
+    "The ferry leaves the north pier at half past seven, and calls at two ilands before noon. Bicycles "
+    "travel free, but cars must be booked a day ahead. In winter the last crossing is at four, and the cafe "
+    "on the upper deck stays closed. Tickets are sold on board, and children under six need none."
+)
+_FUNCTION = """def mean(values):
+    total = 0
+    for value in values:
+        total += value
+    return total / len(values)"""
+_REQUESTS = {
+    "Correct a text": f"Correct the spelling of this text:\n{_NOTICE}",
+    "Summarise it": f"Summarise this text:\n{_NOTICE}",
+    "Comment a function": f"Add a docstring to this function:\n{_FUNCTION}",
+    "Chat: a fact": "Explain why the sky is blue.",
+    "Chat: advice": "What should I think about before I adopt a dog?",
+}
 
 Times = tuple[float, float]  # of the prompt, and of each new token
 
@@ -58,14 +76,18 @@ def _repacked(graph: Path, tokenizer: Any) -> Path:
 
 
 def _in_litert_lm(path: Path) -> Callable[[int], Times]:
+    """Each length has its own engine, since one keeps the largest cache that it has needed."""
     backend, greedy = (
         litert_lm.Backend.CPU(thread_count=1),
         litert_lm.SamplerConfig(top_k=1, top_p=1.0, temperature=1.0),
     )
-    engine = litert_lm.Engine(str(path), backend=backend, cache_dir=":memory", enable_benchmark=True)
+    engines = {
+        length: litert_lm.Engine(str(path), backend=backend, cache_dir=":memory", enable_benchmark=True)
+        for length in _LENGTHS
+    }
 
     def times(length: int) -> Times:
-        with engine.create_session(
+        with engines[length].create_session(
             apply_prompt_template=False, sampler_config=greedy, max_output_tokens=_NEW
         ) as session:
             start = time.process_time()
@@ -79,8 +101,44 @@ def _in_litert_lm(path: Path) -> Callable[[int], Times]:
     return times
 
 
-def _in_generate(path: Path, tokenizer: Any) -> Callable[[int], Times]:
+def _without_drafts(model: hlo_export.TFLiteModel) -> dict[str, hlo_export.TFLiteModel]:
+    return {name: model[name] for name in model.signatures if name != "lookahead"}
+
+
+def _answer(model: Any, prompt: Sequence[int]) -> tuple[float, list[int]]:
+    """Return the time for each token after the first, and the tokens."""
+    clock: list[float] = []
+    tokens = hlo_export.generate(
+        model,
+        prompt,
+        max_new_tokens=_ANSWER,
+        temperature=0,
+        stream=lambda _: clock.append(time.process_time()),
+    )
+    return (clock[-1] - clock[0]) / (len(clock) - 1), tokens[0].tolist()
+
+
+def _print_drafts(path: Path, tokenizer: Any, rounds: int) -> None:
     model = hlo_export.TFLiteModel.load(path)
+    print("\n| Request | Tokens | Time for a token, with drafts / without |\n|---|---|---|")
+    for name, request in _REQUESTS.items():
+        chat = [{"role": "user", "content": request}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)[
+            "input_ids"
+        ]
+        ratios = []
+        for turn in range(rounds):
+            order = (-1) ** turn
+            answers = [_answer(each, prompt) for each in (model, _without_drafts(model))[::order]]
+            (drafted, tokens), (plain, wanted) = answers[::order]
+            if tokens != wanted:
+                sys.exit(f"drafts changed the answer to: {request}")
+            ratios.append(drafted / plain)
+        print(f"| {name} | {len(tokens)} | {statistics.median(ratios):.2f} |", flush=True)
+
+
+def _in_generate(path: Path, tokenizer: Any) -> Callable[[int], Times]:
+    model = _without_drafts(hlo_export.TFLiteModel.load(path))  # this prompt repeats itself
 
     def times(length: int) -> Times:
         clock, prompt = [time.process_time()], tokenizer(_text(length)).input_ids
@@ -139,8 +197,8 @@ def _print_ratios(
     runners: Mapping[str, Callable[[int], Times]], rows: Sequence[tuple[str, str, int]], rounds: int
 ) -> None:
     found: dict[tuple[str, int], list[Times]] = {key: [] for key in itertools.product(runners, _LENGTHS)}
-    for run in runners.values():
-        run(_LENGTHS[0])
+    for run, length in itertools.product(runners.values(), _LENGTHS):
+        run(length)
     for turn, length in itertools.product(range(rounds), _LENGTHS):
         for name in list(runners)[:: (-1) ** turn]:
             found[name, length].append(runners[name](length))
@@ -163,6 +221,7 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         script = Path(__file__).with_name("litert_torch_export.py")
         theirs = _cost([options.peer, script, _CHECKPOINT, folder / "peer"], PYTHONPATH=options.peer_packages)
         ours = _cost([*export, folder / "ours.litertlm"])
+        _cost([*export, folder / "left.litertlm", "--no-repack-cache"])
         _cost([*export, folder / "ours.tflite"])
         print(
             f"Export: {ours[0]:.0f} s, {ours[1]:.0f} MB; the peer's: {theirs[0]:.0f} s, {theirs[1]:.0f} MB\n"
@@ -170,18 +229,21 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(_CHECKPOINT)
     runners = {
         "ours": _in_litert_lm(folder / "ours.litertlm"),
+        "not repacked": _in_litert_lm(folder / "left.litertlm"),
         "litert-torch": _in_litert_lm(_repacked(folder / "peer/model_quantized.tflite", tokenizer)),
         "generate": _in_generate(folder / "ours.tflite", tokenizer),
     }
     print(f"| Prompt tokens | {' | '.join(map(str, _LENGTHS))} |\n|---|---|---|---|")
     rows = [
         ("ours", "litert-torch", 1),
+        ("not repacked", "litert-torch", 1),
         ("ours", "litert-torch", 0),
         ("generate", "ours", 1),
         ("generate", "ours", 0),
     ]
     _print_ratios(runners, rows, options.rounds)
     _print_ratios(_by_hand(), [("by hand", "eager", 1)], options.rounds)
+    _print_drafts(folder / "ours.tflite", tokenizer, options.rounds)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ def to_tflite(
     keep_nan: bool = True,
     fixed_size: bool | None = None,
     winograd: bool | None = None,
+    repack_cache: bool = True,
     state: str = "explicit",
     dynamic_shapes: Any = None,
     verify: bool = False,
@@ -85,6 +86,8 @@ def to_tflite(
             safe only on LiteRT's `Interpreter`.
         winograd: for the 3x3 convolutions of a float file for the CPU. True is faster than the default, but
             lets rounding errors and NaN spread to nearby outputs. False gives a slower, smaller file.
+        repack_cache: False reads a language model's key-value cache in place for each new token. That is
+            faster on some CPUs and slower on others, so time both. See docs/generation.md#speed.
         state: "explicit" makes the model's state extra inputs and outputs. With "variables", LiteRT keeps
             it from call to call. See docs/methods.md#in-an-app.
         dynamic_shapes: names and ranges for the dynamic axes of another producer's module, as for `load`.
@@ -134,6 +137,7 @@ def to_tflite(
         keep_float=keep_float,
         integer_io=integer_io,
         winograd=winograd,
+        repack_cache=repack_cache,
         state=state,
     )
     programs = linked(as_programs(source, DEFAULT_SIGNATURE, dynamic_shapes))

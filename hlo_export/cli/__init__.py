@@ -128,6 +128,11 @@ def _conversion(declaration: Any) -> Any:
             help="Faster 3x3 layers, which are less exact; or slower ones, in a smaller file.",
         ),
         click.option(
+            "--repack-cache/--no-repack-cache",
+            default=None,
+            help="Without it, a key-value cache is read in place, which is faster on some CPUs.",
+        ),
+        click.option(
             "--state",
             type=click.Choice(["explicit", "variables"], case_sensitive=False),
             help="Whether calls take and return the state, or LiteRT keeps it.  [default: explicit]",

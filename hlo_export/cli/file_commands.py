@@ -105,6 +105,7 @@ def converted(
     """`program` may be several, by name. `options` are those of `to_tflite`."""
     options.update(target=target or "cpu", buckets=flags.parse_buckets(buckets))
     options.update(integer_io=flags.parse_integer_io(integer_io), state=state or "explicit")
+    options["repack_cache"] = options.get("repack_cache") is not False
     calls: Any
     if not samples or not isinstance(program, Mapping):
         calls = [call for path in samples for call in _calls(program, path)]

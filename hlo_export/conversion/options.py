@@ -32,5 +32,6 @@ class ConversionOptions:
     keep_float: Collection[str] = ()
     integer_io: IntegerIO = None
     winograd: bool | None = False
+    repack_cache: bool = True
     state: str = "explicit"
     shares_state: bool = False  # no choice: whether state of one name is one tensor in all the signatures

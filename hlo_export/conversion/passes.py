@@ -138,6 +138,7 @@ def legalize(unit: Unit) -> Unit:
         requirements=unit.requirements,
         narrow=unit.options.narrow,
         keep_nan=unit.options.keep_nan,
+        repack_cache=unit.options.repack_cache,
     )
     return replace(unit, subgraph=subgraph, emitter=emitter)
 

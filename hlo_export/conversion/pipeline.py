@@ -15,6 +15,7 @@ from hlo_export.conversion.temporary import TemporaryFile
 from hlo_export.conversion.unit import Target, Unit
 from hlo_export.conversion.variables import written
 from hlo_export.errors import ExportError
+from hlo_export.interface.signature import LOOKAHEAD
 from lowering.ir import Module
 from lowering.ir.stages import record, run_pass, stage
 from lowering.passes.quantization import rounds_tensors
@@ -38,6 +39,7 @@ def convert(
     if not programs or not all(isinstance(name, str) and name.isprintable() and name for name in programs):
         raise ExportError(f"signatures need printable names, but got {list(programs)}")
     options = replace(options, **target.implied_options)
+    programs = _without_idle_lookahead(programs, options, target)
     in_variables = options.state == "variables" and any(each.signature.state for each in programs.values())
     if in_variables or shares_state(programs):
         programs, options = with_distinct_state(programs), replace(options, shares_state=True)
@@ -53,6 +55,17 @@ def convert(
         model = TFLiteModel(file, quantization=outcome, origins=programs, accelerator=options.accelerator)
     file.forget_path()
     return model
+
+
+def _without_idle_lookahead(
+    programs: Mapping[str, "Program"], options: ConversionOptions, target: Target
+) -> Mapping[str, "Program"]:
+    """Leave that program for generation out of a file for an accelerator, and if the samples pass over it."""
+    lacks_samples = isinstance(options.samples, Mapping) and LOOKAHEAD not in options.samples
+    is_idle = lacks_samples or "buckets" in target.own_options
+    if is_idle and any(program.signature.generation for program in programs.values()):
+        return {name: program for name, program in programs.items() if name != LOOKAHEAD}
+    return programs
 
 
 def _at_boundary(

@@ -12,7 +12,7 @@ from hlo_export.interface.signature import GENERATION, Signature
 from lowering.ir import Module
 
 ENCODE, PREFILL, DECODE = "encode", "prefill", "decode"
-LOOKAHEAD, DRAFT = "lookahead", 3  # `decode` for a token and so many guessed ones after it
+DRAFT = 3  # guessed tokens that `lookahead` takes after the known one
 TOKENS, POSITIONS, MASK, LOGITS, SOURCE = "tokens", "input_pos", "mask", "logits", "source"
 TEXT_LENGTH = "text_length"  # an input only where the rotary factors depend on it
 # A decoder that sees has this program too. The names of its results, which the steps take, start alike.

@@ -27,7 +27,7 @@ from hlo_export.generation.contract import (
 from hlo_export.generation.drafting import Drafter
 from hlo_export.generation.pictures.prompts import TokenInputs, inputs_for
 from hlo_export.generation.sampling import picker
-from hlo_export.interface.signature import TensorSpec
+from hlo_export.interface.signature import LOOKAHEAD, TensorSpec
 from lowering.ir import dtypes
 from shape_inference import evaluate, symbol
 
@@ -170,7 +170,7 @@ class Session:
         self._dims, self._vocabulary = signature.sizes.dims, signature.outputs[-1].shape[-1]
         self._specs = [spec for spec in signature.inputs if spec.name in signature.ports.outputs]
         self._cache = {spec.name: self._zeros(spec) for spec in self._specs}
-        notes, lookahead = Notes.of(signature), steps.get(contract.LOOKAHEAD)
+        notes, lookahead = Notes.of(signature), steps.get(LOOKAHEAD)
         self._restart, self._window = notes.restart, notes.window
         self.lookahead_file = lookahead.file if isinstance(lookahead, TFLiteModel) else None
         self._buckets: dict[str, int] = {}
@@ -282,4 +282,4 @@ class Session:
     def logits_ahead(self, text: Sequence[int], draft: Sequence[int]) -> np.ndarray:
         """Return a row of logits for `text`, and one for each more token of `draft`."""
         self._length = len(text) - 1
-        return np.asarray(self._step(contract.LOOKAHEAD, [text[-1], *draft], len(text), {})[LOGITS])[0]
+        return np.asarray(self._step(LOOKAHEAD, [text[-1], *draft], len(text), {})[LOGITS])[0]

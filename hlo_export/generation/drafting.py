@@ -17,8 +17,9 @@ from hlo_export.generation.contract import DRAFT
 if TYPE_CHECKING:
     from hlo_export.generation.decoding import Session
 
-# How many of the last tokens an earlier place must share. Each wrong draft asks one more of the next.
-_SHORTEST_MATCH, _LONGEST_MATCH = 3, 8
+# How many of the last tokens an earlier place must share: after a right draft, at first, and at most.
+# Each wrong draft asks one more of the next.
+_SHORTEST_MATCH, _FIRST_MATCH, _LONGEST_MATCH = 2, 4, 8
 _CANDIDATES = 16  # earlier places that are compared
 
 _IS_EXACT: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
@@ -58,7 +59,7 @@ class Drafter:
         """The text will have at most `end` tokens."""
         self._session, self._end = session, end
         self._matcher = Matcher([] if session.source_ids is None else session.source_ids[0].tolist())
-        self._least = _SHORTEST_MATCH
+        self._least = _FIRST_MATCH
         self._ahead: list[tuple[int, np.ndarray]] = []  # the tokens of a draft, each with the logits after it
 
     def logits_after(self, text: Sequence[int]) -> np.ndarray:

@@ -29,8 +29,10 @@ from hlo_export.generation.contract import (
     WINDOW_ROWS,
     Notes,
 )
+from hlo_export.interface.signature import LOOKAHEAD
 from hlo_export.verification.report import error_of, tolerance_for
 from lowering.library.extras import optional
+from lowering.passes.attention.pieces import IN_CHUNKS
 
 _SOUND = re.compile(r"input_(features|values)|audio_")
 _CHUNK = 256  # tokens in one call, on the way to a length that is checked
@@ -149,6 +151,8 @@ def export_for_generation(
         coverage = program.signature.coverage
         limits = [limit for limit in coverage.limits if limit.needs not in _FITS]
         module = dataclasses.replace(coverage, limits=limits).attached_to(program.polymorphic)
+        if new:  # `generate` feeds short chunks, for which attention in pieces would only cost time
+            module = dataclasses.replace(module, metadata={**module.metadata, IN_CHUNKS: "true"})
         has_notes = step is decode and count == 1
         return Program(notes.attached_to(module) if has_notes else module, origin=program.origin)
 
@@ -160,7 +164,7 @@ def export_for_generation(
     }
     # A wrong guess cannot be taken out of a state, nor out of the factors that a text's length picks.
     if takes_chunks and not (stock.has_states or stock.switch) and max_length >= _SHORTEST_DRAFTED:
-        programs[contract.LOOKAHEAD] = exported(decode, 1 + contract.DRAFT, None)
+        programs[LOOKAHEAD] = exported(decode, 1 + contract.DRAFT, None)
     return programs
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from hlo_export.artifacts import bundle
 from hlo_export.artifacts.program import Program
-from hlo_export.generation.contract import DECODE, EMBED, ENCODE, LOOKAHEAD, PREFILL
+from hlo_export.generation.contract import DECODE, EMBED, ENCODE, PREFILL
 from hlo_export.interface.atomic import atomic_folder
 from hlo_export.interface.formats import FolderFormat
-from hlo_export.interface.signature import FEATURES
+from hlo_export.interface.signature import FEATURES, LOOKAHEAD
 
 
 def _parts(folder: Path) -> set[Path]:

@@ -25,6 +25,7 @@ from hlo_export.interface.atomic import atomic_file
 from hlo_export.interface.formats import LITERTLM
 from lowering.ir import FLOAT32, Builder
 from lowering.library.extras import optional
+from lowering.passes.attention.pieces import IN_CHUNKS
 from lowering.passes.rewriter import Rewriter
 from shape_inference import symbol
 
@@ -48,7 +49,7 @@ def signatures(programs: Mapping[str, Program], is_static: bool) -> dict[str, Pr
             f"LiteRT-LM cannot run this model's convolution or state-space layers\n{_AS_TFLITE}"
         )
     if not is_static:
-        return {contract.PREFILL: prefill, contract.DECODE: decode}
+        return {contract.PREFILL: _for_whole_prompts(prefill), contract.DECODE: decode}
     capacity = Notes.of(decode.signature).max_length
     capacity += sympy.isprime(capacity)  # the runtime takes a prime for a placeholder
     chunk = min(_STATIC_CHUNK, 1 << (capacity // 2).bit_length() - 1)
@@ -57,6 +58,12 @@ def signatures(programs: Mapping[str, Program], is_static: bool) -> dict[str, Pr
         f"{contract.PREFILL}_{chunk}": prefill.refine(**{NEW: chunk}, **rows),
         contract.DECODE: decode.refine(**rows),
     }
+
+
+def _for_whole_prompts(prefill: Program) -> Program:
+    """The runtime feeds a prompt of any length in one call."""
+    metadata = {key: text for key, text in prefill.polymorphic.metadata.items() if key != IN_CHUNKS}
+    return Program(dataclasses.replace(prefill.polymorphic, metadata=metadata))
 
 
 def _with_mask(program: Program) -> Program:

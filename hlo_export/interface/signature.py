@@ -20,6 +20,7 @@ from shape_inference.solving import ShapeSolver
 
 SEED = "hlo_export.seed"  # the name of the state that random ops draw from
 GENERATION = "generation"  # the key of the notes that a program for generation carries
+LOOKAHEAD = "lookahead"  # the name of the optional program for generation that checks guessed tokens
 FEATURES = "features"  # the name of the program for generation that computes a spectrogram
 METHOD = "method"  # the key of the name of the model's method that a program was exported from
 _GROUPS = ("inputs", "state", "outputs")

@@ -15,6 +15,8 @@ from lowering.passes.matching import Seen
 from lowering.passes.rewriter import Patterns, Rewriter
 from shape_inference import Size, SizeEnv, ceildiv, le, lt, maximum, minimum, product
 
+IN_CHUNKS = "in_chunks"  # a key of a module's metadata: its calls are short, whatever its bounds allow
+
 _ATTENTION = "hlo_export.attention"
 _MANY_SCORES = 10**6  # of one head: attention that can have so many is split
 _NO_BOUND = 1 << 20  # stands for the bound of a size that has none
@@ -23,7 +25,8 @@ _BLOCK = 256  # the fewest queries that are worth packing the keys for
 _CAUSAL_BLOCKS = 4  # they skip 3/8 of the scores
 # Each piece costs some microseconds, even on a short input. So a layer gets one for this many products.
 _WORK_FOR_A_PIECE = 1 << 21
-_FEWEST_PIECES, _MOST_PIECES = 4, 16
+_FEWEST_PIECES = 4
+_MOST_PIECES, _MOST_FIXED_PIECES = 16, 64  # LiteRT plans each anew when a length changes
 _SHORT = 32  # tokens
 
 _FINDING, _SPLITTING = Patterns(), Patterns()
@@ -114,15 +117,17 @@ def _last_visible(r: _Pass, op: Op) -> Size | None:
 def _counts(sizes: SizeEnv, query: Tensor, key: Tensor, heads: int, is_causal: bool) -> tuple[int, int]:
     """Return into how many parts to split the `heads` that have keys of their own, and the queries."""
     *lead, rows, depth = query.shape
-    width = (sizes.lower_bound(depth) or 1) * (sizes.lower_bound(lead[-1]) or 1 if lead else 1)
+    width = sizes.lower_bound(product([*lead[-1:], depth])) or 1
     work = width**2 * max(sizes.lower_bound(rows) or 0, _SHORT)
-    pieces = min(max(work // _WORK_FOR_A_PIECE, _FEWEST_PIECES), _MOST_PIECES)
+    most = _MOST_FIXED_PIECES if isinstance(rows, int) else _MOST_PIECES
+    pieces = min(max(work // _WORK_FOR_A_PIECE, _FEWEST_PIECES), most)
     most_blocks = math.ceil(_bound(sizes, rows) / _BLOCK)
     if is_causal:
         blocks = min(max(pieces // heads, _CAUSAL_BLOCKS), most_blocks)
         return min(heads, pieces // blocks), blocks
     parts = min(heads, pieces)
-    return parts, min(pieces // parts, most_blocks)
+    needed = math.ceil(_bound(sizes, rows) * _bound(sizes, key.shape[-2]) / _MANY_SCORES)
+    return parts, min(pieces // parts, most_blocks, needed)
 
 
 def _one_unless(needed: Size, count: Size) -> Size:
@@ -224,7 +229,7 @@ def _in_pieces(r: _Pass, op: Op, query: Tensor, key: Tensor, value: Tensor, *bia
 
 def split_attention(module: Module) -> Module:
     """Return `module` with its long attention in pieces. `fold_groups` should follow."""
-    if not any(_may_be_long(module.sizes, op) for op in module.main.walk()):
+    if IN_CHUNKS in module.metadata or not any(_may_be_long(module.sizes, op) for op in module.main.walk()):
         return module
     for patterns in (_FINDING, _SPLITTING):
         module = _Pass(module, patterns).run(module)

@@ -22,7 +22,13 @@ _BAD_SIZES = "the input sizes are outside the declared ranges"
 
 
 def legalize(
-    module: Module, profile: Profile, *, requirements: Sequence[Requirement], narrow: bool, keep_nan: bool
+    module: Module,
+    profile: Profile,
+    *,
+    requirements: Sequence[Requirement],
+    narrow: bool,
+    keep_nan: bool,
+    repack_cache: bool = True,
 ) -> tuple[Subgraph, Emitter]:
     """Return the module in LiteRT's builtin ops, and the emitter that made them.
 
@@ -32,6 +38,7 @@ def legalize(
         LoweringError: with every op that builtin ops cannot express.
     """
     c = Legalizer(module.sizes, profile, narrow=narrow, keep_nan=keep_nan)
+    c.repack_cache = repack_cache
     c.exact = Exactness(module.main, results_matter=False).ops
     try:
         subgraph = _legalize_main(c, module.main, requirements)

@@ -69,6 +69,7 @@ class Legalizer:
         self.sizes = sizes
         self.narrow = narrow
         self.keep_nan = keep_nan
+        self.repack_cache = True  # False makes a key-value cache the left operand of its products
         self.e = Emitter(sizes, profile)
         self.views: dict[Tensor, View] = {}
         self.obstacles: list[Obstacle] = []

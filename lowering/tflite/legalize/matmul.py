@@ -8,11 +8,13 @@ from lowering.tflite.legalize import views
 from lowering.tflite.legalize.emptiness import may_be_empty, on_nonempty
 from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.views import View
-from shape_inference import product
+from shape_inference import le, product
 
 _MOST_BATCH_AXES = 2
 _EXACT_IN_FLOATS = 2**24
 _FEWEST_TERMS = 256
+_FEW_ROWS = 16
+_LARGE_MATRIX = 1 << 13  # elements
 
 
 def _ordered(e: Emitter, x: View, batch: Sequence[int], contract: Sequence[int]) -> View:
@@ -48,7 +50,24 @@ def dot_general(c: Legalizer, op: Op, x: View, y: View) -> View:
         swapped = _fully_connected(e, y, x.transposed(range(batch, x.rank)))
         order = [*range(batch), *range(y.rank - 1, swapped.rank), *range(batch, y.rank - 1)]
         return swapped.transposed(order)
+    if batch and not c.repack_cache and _is_cache(e, y, x, batch):
+        swapped = _batch_matmul(e, y, x, batch)
+        last = swapped.rank - 1
+        return views.reshape(e, swapped.transposed([*range(last - 1), last, last - 1]), shape)
     return views.reshape(e, _batch_matmul(e, x, y, batch), shape)
+
+
+def _is_cache(e: Emitter, y: View, x: View, batch: int) -> bool:
+    """Return whether `y` is large and meets only a few rows of `x`, as a key-value cache does.
+
+    XNNPACK repacks the right operand at each call. It reads the left in place, if that is stored with the
+    contracted axis last, but then fills only a few lanes of its vectors.
+    """
+    if y.value.constant or y.is_permuted or len(y.varying) < sum(size != 1 for size in y.shape):
+        return False
+    rows = e.env.upper_bound(product(x.shape[batch:-1]))
+    has_few_rows = rows is not None and rows <= _FEW_ROWS
+    return has_few_rows and not e.env.proves(le(product(y.shape[batch:]), _LARGE_MATRIX))
 
 
 def _largest_magnitude(x: View) -> float:

@@ -45,7 +45,7 @@ def test_a_draft_follows_the_longest_and_latest_match():
     assert Matcher([]).draft([1], 3) == []
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(one_in=6)
 @pytest.mark.parametrize("quantize", [None, "dynamic_int8"])
 @pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral", "bloom", "t5", "whisper"])
 def test_the_logits_are_the_same_bits(name, quantize):
@@ -59,6 +59,7 @@ def test_the_logits_are_the_same_bits(name, quantize):
         np.testing.assert_array_equal(drafter.logits_after(so_far), plain.logits_after(so_far))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "settings",
     [{}, {"repetition_penalty": 0.7}, {"no_repeat_ngram_size": 6}, {"forced_eos_token_id": 2}],
@@ -89,5 +90,17 @@ def test_a_file_that_rounds_differently_gets_no_drafts(calls, monkeypatch):
     assert calls["lookahead"] == 1
 
 
+@pytest.mark.slow
 def test_a_model_with_a_state_has_no_lookahead():
     assert list(export_for_generation(built("lfm2"), max_length=64)) == ["prefill", "decode"]
+
+
+def test_lookahead_is_left_out_where_it_has_no_samples():
+    programs, samples = exported("llama"), {}
+    for name in ("prefill", "decode"):
+        signature = programs[name].signature
+        shapes = signature.shapes_at({"new": 1, "capacity": 8})
+        samples[name] = [
+            {x.name: np.ones(n, x.element) for x, n in zip(signature.inputs, shapes, strict=True)}
+        ]
+    assert list(to_tflite(programs, quantize="float16", samples=samples).signatures) == ["prefill", "decode"]

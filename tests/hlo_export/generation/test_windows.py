@@ -10,7 +10,7 @@ import transformers as hf
 from hlo_export import InputError, export_for_generation, generate, to_tflite
 from hlo_export.generation import litertlm
 from hlo_export.generation.decoding import Session, steps_of
-from tests.harness.language_models import VOCABULARY, assert_greedy, logits_of, tokens
+from tests.harness.language_models import VOCABULARY, assert_greedy, logits_of, tokenizer, tokens
 
 pytestmark = pytest.mark.filterwarnings("error::hlo_export.SizeLimitWarning")
 
@@ -33,6 +33,7 @@ def exported(name):
     return model, export_for_generation(model, max_length=400)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CONFIGS)
 def test_only_the_window_is_kept(name):
     model, programs = exported(name)
@@ -47,6 +48,7 @@ def test_only_the_window_is_kept(name):
         assert first == 1 or session._cache["kv_cache_k_0"].shape[2] <= 8 + 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["some layers", "all layers"])
 def test_runtimes_that_keep_every_position(name):
     model, programs = exported(name)
@@ -64,3 +66,21 @@ def test_a_cache_that_lacks_part_of_the_window_is_refused():
     decode(**given | {"input_pos": np.int32([28])})
     with pytest.raises(InputError, match="lacks a part of the sliding window"):
         decode(**given | {"input_pos": np.int32([27])})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["some layers", "all layers"])
+def test_litert_lm_takes_a_long_prompt_in_blocks(name, tmp_path):
+    litert_lm = pytest.importorskip("litert_lm")
+    model, words, path = exported(name)[0], tokenizer(), tmp_path / "model.litertlm"
+    programs = export_for_generation(model, max_length=1024)
+    packed = to_tflite(litertlm.signatures(programs, is_static=False))
+    assert packed.report().ops["SOFTMAX"] > to_tflite(programs).report().ops["SOFTMAX"]
+    litertlm.save(packed, words, "", path)
+    prompt = tokens(700)
+    wanted = generate(to_tflite(programs), prompt, max_new_tokens=20)
+    assert_greedy(model, prompt, wanted)
+    engine = litert_lm.Engine(str(path), backend=litert_lm.Backend.CPU(thread_count=1), cache_dir=":memory")
+    with engine.create_session(apply_prompt_template=False, max_output_tokens=20) as session:
+        session.run_prefill([words.decode(prompt[0], clean_up_tokenization_spaces=False)])
+        assert session.run_decode().texts[0] == words.decode(wanted[0], skip_special_tokens=True)

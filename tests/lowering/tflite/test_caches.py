@@ -54,6 +54,23 @@ def test_heads_that_are_tiled_are_not_taken_for_groups():
     check(Case(lambda q, k, v: q @ k.repeat(1, 3, 1, 1).mT, *HEADS), "tflite")
 
 
+@pytest.mark.parametrize(("group", "new"), [(1, 1), (3, 1), (3, 4), (3, 6)])
+def test_a_long_cache_can_be_the_left_operand_of_few_rows(group, new):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v.mT, enable_gqa=True)
+
+    length = Dim("length", min=1, max=2000)
+    case = Case(attend, f32(1, 2 * group, new, 8), f32(1, 2, length, 8), f32(1, 2, 8, length))
+    model = hlo_export.to_tflite(case.export(), repack_cache=False)
+    for rows in (1, 77, 2000):
+        given = torch.randn(1, 2 * group, new, 8), torch.randn(1, 2, rows, 8), torch.randn(1, 2, 8, rows)
+        torch.testing.assert_close(model(*given), attend(*given))
+    graph = model.file.packed().Subgraphs(0)
+    products = [each for each in model.file.runner().nodes() if each["op_name"] == "BATCH_MATMUL"]
+    are_left = [each["inputs"][0] in graph.InputsAsNumpy() for each in products]
+    assert are_left == [group * new <= 16] * 2
+
+
 def assigned(cache, rows, places):
     cache = cache.clone()
     cache[:, places] = rows
