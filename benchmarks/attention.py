@@ -87,9 +87,7 @@ def _private_megabytes(file: Path, x: np.ndarray) -> float:
 
 @torch.no_grad()
 def main(folder: Path) -> None:
-    print(
-        "| Model | Input | Time, in pieces / whole | Private MB | Whole |\n|---|---|---|---|---|"
-    )
+    print("| Model | Input | Time, in pieces / whole | Private MB | Whole |\n|---|---|---|---|---|")
     files = folder / "pieces.tflite", folder / "whole.tflite"
     for name, model, dims, inputs in _cases():
         example = torch.cat([inputs[0]] * (2 if 0 in dims else 1))

@@ -100,7 +100,7 @@ class Step(torch.nn.Module):
         if stock.window:
             dropped = capacity - given[min(stock.windows)].shape[2]
             is_whole = (start - stock.window + 1).clamp(min=0) >= dropped
-            torch._assert_async(is_whole, "the cache lacks a part of the sliding window")
+            torch.ops.aten._assert_async.msg(is_whole, "the cache lacks a part of the sliding window")
         options: dict[str, Any] = {"use_cache": True}
         if f"{stock.prefix}position_ids" in stock.takes:
             options[f"{stock.prefix}position_ids"] = (start + torch.arange(tokens.shape[1]))[None]

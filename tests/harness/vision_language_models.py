@@ -139,7 +139,7 @@ def _pictures(name, sizes):
         sides = 8 * torch.tensor(sizes)
         return {"pixel_values": torch.randn(len(sizes), 3, *sides.amax(0)), "image_sizes": sides}, counts
     if name in ("smolvlm", "idefics3"):
-        return {"pixel_values": torch.randn(1, sum(counts), 3, 16, 16)}, [4] * sum(counts)
+        return {"pixel_values": torch.randn(1, sum(counts), 3, 16, 16)}, [4 * count for count in counts]
     if name == "pix2struct":
         mask = (torch.arange(20) < counts[0])[None]
         patches = torch.cat([torch.randint(1, 9, (1, 20, 2)), torch.randn(1, 20, 768)], 2) * mask[..., None]

@@ -15,5 +15,6 @@ TASKS = (*IMAGE_TASKS, *TEXT_TASKS, "generation", "embedding")
     ("name", "wanted"), [("quantize", MODES), ("dynamism", DYNAMISMS), ("target", TARGETS), ("task", TASKS)]
 )
 def test_the_command_offers_the_choices_of_the_library(name, wanted):
-    options = [each for command in main.commands.values() for each in command.params if each.name == name]
-    assert {tuple(option.type.choices) for option in options} == {tuple(wanted)}
+    exporting = main.commands["export"], main.commands["convert"]
+    options = [each for command in exporting for each in command.params if each.name == name]
+    assert {frozenset(option.type.choices) for option in options} == {frozenset(wanted)}

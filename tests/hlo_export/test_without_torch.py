@@ -55,6 +55,7 @@ for name, each in dict(xla=composites, tflite=hlo_export.to_tflite(composites)).
         *("torch-xla-v1", "generation-v1", "generation-v1.tflite"),
         *("counts-v2.tflite", "buckets-v2.tflite", "scales-v2.tflite"),
         *("methods-v2", "methods-v3.tflite", "variables-v3.tflite", "separate-states-v1.tflite"),
+        "speech-v1.tflite",  # which needs transformers, and so has its test in test_speech.py
     }
     assert {file.name for file in FIXTURES.glob("*-v*")} == stored
     np.save(tmp_path / "x.npy", x := torch.randn(2, 2, 4, 4))

@@ -11,7 +11,7 @@ from hlo_export.errors import FormatError
 from hlo_export.interface.formats import user_path
 from hlo_export.runtime.litert import weight_cache, xnnpack
 from hlo_export.runtime.litert.in_place import InPlaceRunner
-from hlo_export.runtime.litert.runner import Runner
+from hlo_export.runtime.litert.runner import Runner, native_of
 from hlo_export.runtime.litert.weight_cache import Entry, Span
 from lowering.tflite import packages
 from lowering.tflite.file import container, packing
@@ -64,9 +64,9 @@ class MappedFile(StoredFile):
             self._weights.require_unchanged()
 
     def runner(self, threads: int = 1) -> Runner:
-        return Runner(lambda: self._interpreter(threads), self.name, before_use=self.require_unchanged)
+        return Runner(lambda: self._new_interpreter(threads), self.name, before_use=self.require_unchanged)
 
-    def _interpreter(self, threads: int) -> Any:
+    def _new_interpreter(self, threads: int) -> Any:
         litert = packages.extra("ai_edge_litert.interpreter")
         build = functools.partial(litert.Interpreter, xnnpack.path_of(self._copy.file), num_threads=threads)
         if self._weights:
@@ -74,7 +74,7 @@ class MappedFile(StoredFile):
                 experimental_op_resolver_type=litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
             )
             with contextlib.suppress(RuntimeError):
-                xnnpack.delegate(interpreter, weight_cache.library(), self._weights.file, threads)
+                xnnpack.delegate(native_of(interpreter), weight_cache.library(), self._weights.file, threads)
                 return interpreter
         return build()
 

@@ -13,6 +13,11 @@ from hlo_export.runtime.litert.logs import quiet
 _FAILED_NODE = re.compile(r"Node number (\d+) \(\w+\) failed")
 
 
+def native_of(interpreter: Any) -> Any:
+    """Return the binding that an `Interpreter` wraps."""
+    return interpreter._interpreter
+
+
 class Runner:
     """Not safe for several threads at once."""
 

@@ -78,9 +78,9 @@ def _settings(packed: str, threads: int) -> bytes:
     return f'num_threads = {threads}\nweight_cache_file_path = "{packed}"\n'.encode()
 
 
-def delegate(interpreter: Any, library: Path, packed: BinaryIO, threads: int) -> None:
-    """Hand the ops of an `Interpreter` without default delegates to XNNPACK, or raise `RuntimeError`."""
-    litert, native = _library(str(library)), interpreter._interpreter
+def delegate(native: Any, library: Path, packed: BinaryIO, threads: int) -> None:
+    """Hand the ops of a native interpreter without default delegates to XNNPACK, or raise `RuntimeError`."""
+    litert = _library(str(library))
     wrapper = litert.delegate(_settings(path_of(packed), threads))
     # The delegate must outlive the native interpreter. Python's may be collected before that.
     weakref.finalize(native, litert.native.LiteRtDestroyDelegateWrapper, wrapper).atexit = False

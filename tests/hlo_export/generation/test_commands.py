@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from click.testing import CliRunner
 from hlo_export import generate
 from hlo_export.cli import main
 from hlo_export.generation.contract import Notes
+from hlo_export.interface.signature import Signature
 from tests.harness.language_models import built, tokenizer
 
 # In a process of its own, since the runtime aborts on a file that it does not like.
@@ -130,4 +130,5 @@ def test_verify_compares_with_the_checkpoint(name, flags, tmp_path):
 def test_a_tokenizers_binary_files_are_kept():
     contents = {"source.spm": bytes(range(256)), "vocab.json": "é".encode()}
     notes = Notes(8, [2], []).with_files(contents)
-    assert Notes.of(SimpleNamespace(generation=json.dumps(dataclasses.asdict(notes)))).contents() == contents
+    signature = Signature(None, (), (), (), None, generation=json.dumps(dataclasses.asdict(notes)))
+    assert Notes.of(signature).contents() == contents
