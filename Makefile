@@ -6,7 +6,7 @@ PEER ?= HEAD
 SEED ?= 0
 COUNT ?= 80
 
-BENCHMARKS := tflite xla forms start loading dynamic quantization generation llama-cpp imported training
+BENCHMARKS := runtimes tflite xla forms start loading dynamic quantization generation llama-cpp imported training
 NAME := $(BENCHMARKS)
 
 DEV := $(ENVS)/dev
@@ -118,6 +118,10 @@ bench: $(NAME:%=bench/%) ## Measure every figure in the docs, or those of one NA
 bench/%:
 	$(error There is no benchmark $*. NAME is one of: $(BENCHMARKS) export)
 
+bench/runtimes: $(ENVS)/vision/ultralytics $(ENVS)/peers/ready bench/llama-cpp
+	PYTHONPATH=$(ENVS)/peers OMP_NUM_THREADS=1 $(ENVS)/vision/bin/python -m benchmarks.runtimes build/runtimes \
+		--plot docs/runtimes.svg
+
 bench/tflite: $(ENVS)/bench/ready $(ENVS)/litert-torch/ready
 	$(ENVS)/bench/bin/python -m benchmarks.tflite_compare --peer $(ENVS)/litert-torch/bin/python
 	$(ENVS)/bench/bin/python -m benchmarks.tflite_scale
@@ -191,6 +195,12 @@ $(ENVS)/vision/ultralytics: $(ENVS)/vision/ready
 $(ENVS)/docs/ready: requirements/docs.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+# A folder of packages beside the vision environment, whose torch they share.
+$(ENVS)/peers/ready: benchmarks/requirements-runtimes.txt | $(ENVS)/vision/ready
+	rm -rf $(@D) build/runtimes
+	$(ENVS)/vision/bin/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@
 
 $(ENVS)/litert-torch/ready: benchmarks/requirements-litert-torch.txt

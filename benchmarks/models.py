@@ -132,7 +132,7 @@ def _text(batch: int, tokens: int) -> tuple[torch.Tensor, ...]:
     return torch.randint(1000, 20000, (batch, tokens)), torch.ones(batch, tokens, dtype=torch.int64)
 
 
-def _image_axes(step: int, least: int, most: int) -> Any:
+def image_axes(step: int, least: int, most: int) -> Any:
     height, width = (Dim(name, min=least, max=most) for name in ("height", "width"))
     return (({0: _BATCH, 2: step * height if step > 1 else height, 3: step * width if step > 1 else width},),)
 
@@ -146,13 +146,13 @@ WORKLOADS = {
     "ResNet-50": Workload(
         _published("AutoModelForImageClassification", "microsoft/resnet-50", _PIXELS),
         _image,
-        _image_axes(1, 64, 512),
+        image_axes(1, 64, 512),
         *((2, 96, 128), (1, 96, 96), (1, 224, 224), (1, 512, 512)),
     ),
     "DINOv2-small": Workload(
         _published("AutoModel", "facebook/dinov2-small", _PIXELS),
         _image,
-        _image_axes(14, 2, 32),
+        image_axes(14, 2, 32),
         *((2, 56, 84), (1, 98, 98), (1, 224, 224), (1, 448, 448)),
     ),
     "MiniLM": Workload(
@@ -168,7 +168,7 @@ WORKLOADS = {
         *_TEXT_SIZES,
     ),
     "U-Net": Workload(
-        UNet, _image, _image_axes(8, 2, 64), *((2, 32, 48), (1, 96, 96), (1, 256, 256), (1, 512, 512))
+        UNet, _image, image_axes(8, 2, 64), *((2, 32, 48), (1, 96, 96), (1, 256, 256), (1, 512, 512))
     ),
 }
 
@@ -176,7 +176,7 @@ WORKLOADS = {
 WITH_SAVINGS = {
     "ResNet-18": replace(WORKLOADS["ResNet-50"], build=_resnet18),
     "Stack of 3x3": Workload(
-        Stack, _image, _image_axes(1, 16, 256), *((2, 32, 48), (1, 32, 32), (1, 128, 128), (1, 256, 256))
+        Stack, _image, image_axes(1, 16, 256), *((2, 32, 48), (1, 32, 32), (1, 128, 128), (1, 256, 256))
     ),
     "MiniLM, first token": _one_token(WORKLOADS["MiniLM"], 0),
     "distilgpt2, last token": _one_token(WORKLOADS["distilgpt2"], -1),

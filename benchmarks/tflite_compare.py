@@ -1,4 +1,4 @@
-"""Our one dynamic file against litert-torch's static file of each size, and against ONNX Runtime.
+"""Our one dynamic file against litert-torch's static file of each size.
 
 python -m benchmarks.tflite_compare --peer PYTHON_OF_THE_LITERT_TORCH_ENVIRONMENT
 """
@@ -16,7 +16,6 @@ from pathlib import Path
 import torch
 from ai_edge_quantizer import Quantizer, recipe
 
-from benchmarks import onnx_peer
 from benchmarks.models import ALL_WORKLOADS
 from benchmarks.tflite_timing import Timed, compare, print_table
 from hlo_export import export_to_stablehlo, to_tflite
@@ -97,21 +96,6 @@ def time_files(name: str, folder: Path, threads: Sequence[int], seconds: float) 
     return latencies
 
 
-def against_onnx(name: str, folder: Path, seconds: float) -> list[str]:
-    """Our float file's time over ONNX Runtime's on one thread, at each size."""
-    workload, cells = ALL_WORKLOADS[name], []
-    if not (path := folder / "dynamic.onnx").exists():
-        onnx_peer.export(workload, path)
-    for size in _SIZES:
-        inputs = workload.inputs(getattr(workload, size))
-        ours = functools.partial(Timed, folder / "dynamic.float32", inputs, 1)
-        theirs = functools.partial(onnx_peer.Session, path, inputs)
-        if not theirs().error(torch.from_numpy(ours().output)) <= _FLOAT_ERROR:
-            sys.exit(f"ONNX Runtime disagrees on {name}")
-        cells.append(f"{compare(ours, theirs, seconds)[1]:.2f}")
-    return cells
-
-
 def with_larger_tiles(name: str, folder: Path, seconds: float) -> list[str]:
     """The time of `winograd=True` over the peer's on one thread, at each size, and its file's size."""
     workload, path, cells = ALL_WORKLOADS[name], folder / "dynamic.winograd", []
@@ -128,17 +112,15 @@ def with_larger_tiles(name: str, folder: Path, seconds: float) -> list[str]:
 
 def main(options: argparse.Namespace, root: Path) -> None:
     torch.set_num_threads(1)  # so that idle PyTorch threads do not spin beside LiteRT's
-    costs, latencies, onnx, tiled = [], {}, [], []
+    costs, latencies, tiled = [], {}, []
     for name in options.models:
         print(f"measuring {name}", file=sys.stderr)
         (folder := root / name).mkdir(parents=True, exist_ok=True)
         if options.peer:
             costs.append([name, *make_files(name, options.peer, folder)])
         latencies[name] = time_files(name, folder, options.threads, options.seconds)
-        onnx.append([name, *against_onnx(name, folder, options.seconds)])
         if name in _TILED:
             tiled.append([name, *with_larger_tiles(name, folder, options.seconds)])
-    print_table(["Ours / ONNX Runtime", *_SIZES], onnx)
     print_table(["winograd=True / litert-torch", *_SIZES, "File, MB"], tiled)
     if costs:
         print_table(["Ours / litert-torch", "Conversion, s", "Peak memory, MB", "File, MB"], costs)

@@ -1,6 +1,5 @@
 """Timing .tflite files side by side on the stock interpreter."""
 
-import abc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -17,23 +16,9 @@ _LEAST_ROUNDS = 2  # for each load
 _BURST = 3  # calls in a row, of which the first only refills the caches and wakes the threads
 
 
-class Contender(abc.ABC):
-    """A loaded model with one output, which has run once."""
+class Timed:
+    """A loaded file with one output, which has run once."""
 
-    output: np.ndarray
-
-    @abc.abstractmethod
-    def call(self) -> float:
-        """Run it, and give the seconds."""
-
-    def error(self, expected: torch.Tensor) -> float:
-        return float(np.linalg.norm(self.output - expected.numpy()) / expected.norm())
-
-    def best_of_burst(self) -> float:
-        return min(self.call() for _ in range(_BURST))
-
-
-class Timed(Contender):
     def __init__(self, path: Path, inputs: Sequence[torch.Tensor], threads: int) -> None:
         # The CPU time of one thread is its latency, whatever else the machine runs.
         self._clock = time.process_time if threads == 1 else time.perf_counter
@@ -60,6 +45,12 @@ class Timed(Contender):
         self._interpreter.invoke()
         return self._clock() - start
 
+    def error(self, expected: torch.Tensor) -> float:
+        return float(np.linalg.norm(self.output - expected.numpy()) / expected.norm())
+
+    def best_of_burst(self) -> float:
+        return min(self.call() for _ in range(_BURST))
+
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for cells in (header, ["---"] * len(header), *rows):
@@ -68,7 +59,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def compare(
-    load_ours: Callable[[], Contender], load_theirs: Callable[[], Contender], seconds: float
+    load_ours: Callable[[], Timed], load_theirs: Callable[[], Timed], seconds: float
 ) -> tuple[float, float]:
     """Our median time, and the median ratio of the two over rounds that alternate which goes first.
 
