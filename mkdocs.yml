@@ -39,6 +39,7 @@ nav:
       - On a device:
           - docs/tflite.md
           - docs/quantization.md
+          - docs/int4.md
           - docs/gpu.md
           - docs/apps.md
       - With StableHLO:
