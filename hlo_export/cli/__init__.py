@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
+from hlo_export.cli import shared_options as shared
 from hlo_export.cli.console import running
+from hlo_export.cli.shared_options import PATH, one_of
 
-_QUANTIZATIONS = """dynamic_int8 dynamic_int4 dynamic_int4_per_channel weight_only_int8 weight_only_int4
-int8 int16 float16""".split()
 _TASKS = """image-classification object-detection image-segmentation text-classification token-classification
     generation embedding""".split()
 _HOMES = {
@@ -19,12 +19,11 @@ _HOMES = {
     "generate": "text_commands",
     "profile": "profiling",
 }
-_PATH = click.Path(path_type=Path)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="hlo-export")
-@click.option("--traceback", is_flag=True, help="Show the traceback of an error.")
+@shared.traceback
 def main(traceback: bool) -> None:
     """Export PyTorch models with dynamic shapes to StableHLO and TFLite.
 
@@ -51,7 +50,7 @@ def _command(declaration: Callable[..., None]) -> click.Command:
         with running(traceback or click.get_current_context().find_root().params["traceback"]):
             getattr(importlib.import_module(f"{__name__}.{home}"), declaration.__name__)(**options)
 
-    click.option("--traceback", is_flag=True, help="Show the traceback of an error.")(declaration)
+    shared.traceback(declaration)
     command = main.command()(declaration)
     command.callback = run
     return command
@@ -66,138 +65,89 @@ def _destination(output: Path | None, kept: tuple[str, ...]) -> tuple[Path, tupl
     return Path(kept[0]), ()
 
 
-_kept = click.option(
-    "--output",
-    "kept",
-    multiple=True,
-    metavar="NAME",
-    help="An output to keep; the others and their work are dropped. Without -o, it stands for -o.",
-)
-_model_class = click.option(
-    "--model-class", metavar="NAME", help="The transformers class, such as AutoModel."
-)
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-_verify = click.option("--verify", is_flag=True, help="Compare the result with its source at several sizes.")
-_accelerator = click.option(
-    "--accelerator",
-    type=click.Choice(["cpu", "gpu"], case_sensitive=False),
-    default="cpu",
-    show_default=True,
-    help="What runs a .tflite file.",
-)
-_weights = click.option(
-    "--weights",
-    metavar="NAME",
-    help="A checkpoint of torchvision or timm, or none.  [default: the library's]",
-)
-
-
-def _conversion(declaration: Any) -> Any:
-    options = [
-        click.option(
-            "--target",
-            type=click.Choice(["cpu", "gpu", "web", "integer", "mediapipe"], case_sensitive=False),
-            help="Where the file will run.  [default: cpu]",
-        ),
-        click.option(
-            "--bucket",
-            "buckets",
-            multiple=True,
-            metavar="NAME=SIZES",
-            help="For gpu, web and integer: as tokens=32,128.",
-        ),
-        click.option("--quantize", type=click.Choice(_QUANTIZATIONS, case_sensitive=False)),
-        click.option(
-            "--sample",
-            "samples",
-            multiple=True,
-            type=_PATH,
-            help="To calibrate on: one call's arrays, a picture, a file of texts, or a folder.",
-        ),
-        click.option("--keep-float", multiple=True, metavar="LAYER", help="A layer to leave unquantised."),
-        click.option(
-            "--integer-io",
-            multiple=True,
-            metavar="[NAME=]DTYPE[:SCALE:ZERO]",
-            help="Integers for float inputs and outputs: as uint8, or image=uint8:1/255:0.",
-        ),
-        click.option("--channels-last", is_flag=True, help="Take and return images as NHWC."),
-        click.option(
-            "--winograd/--no-winograd",
-            default=None,
-            help="Faster 3x3 layers, which are less exact; or slower ones, in a smaller file.",
-        ),
-        click.option(
-            "--repack-cache/--no-repack-cache",
-            default=None,
-            help="Without it, a key-value cache is read in place, which is faster on some CPUs.",
-        ),
-        click.option(
-            "--state",
-            type=click.Choice(["explicit", "variables"], case_sensitive=False),
-            help="Whether calls take and return the state, or LiteRT keeps it.  [default: explicit]",
-        ),
-        click.option("--narrow-64bit", is_flag=True, help="Use 32-bit types in place of 64-bit ones."),
-        click.option(
-            "--fixed-size/--no-fixed-size",
-            default=None,
-            help="Pad results such as detections, and add their counts.  [default: where they have a bound]",
-        ),
-    ]
-    for option in reversed(options):
-        option(declaration)
-    return declaration
-
-
 @_command
 @click.argument("source")
 @click.option(
     "-o",
     "output",
-    type=_PATH,
-    help="A bundle folder, a .savedmodel folder, or a .tflite, .litertlm, .mlirbc or .mlir file.",
+    type=PATH,
+    help="What to write: a .tflite, .litertlm, .mlirbc or .mlir file, or a .savedmodel folder. A name "
+    "without a suffix gives a folder of StableHLO, called a bundle.",
 )
-@_kept
+@shared.kept
 @click.option(
-    "--method", "methods", multiple=True, metavar="NAME", help="A method to export.  [default: forward]"
+    "--method",
+    "methods",
+    multiple=True,
+    metavar="NAME",
+    help="A method of the model to export. Repeat it for several.  [default: forward]",
 )
 @click.option(
     "--shape",
     "shapes",
     multiple=True,
     metavar="NAME=SIZES[:DTYPE]",
-    help="One input. METHOD.NAME is that of one method only.",
+    help="One input and its sizes, as image=1,3,height,width. A size with a name is a Dim, and can vary. "
+    "METHOD.NAME is the input of one method only.",
 )
-@click.option("--dim", "dims", multiple=True, metavar="NAME=MIN:MAX", help="A Dim's range.  [default: 1:]")
-@click.option("--arg", "constants", multiple=True, metavar="NAME=VALUE", help="An input that is no tensor.")
-@click.option("--trust-small-sizes", is_flag=True, help="Let a .pt2 file serve axes of size 0 and 1.")
-@click.option("--dynamism", default="polymorphic", show_default=True,
-              type=click.Choice(["polymorphic", "bounded", "padded"], case_sensitive=False))  # fmt: skip
+@click.option(
+    "--dim",
+    "dims",
+    multiple=True,
+    metavar="NAME=MIN:MAX",
+    help="The range of a Dim, as height=32:1024.  [default: 1 and up]",
+)
+@click.option(
+    "--arg",
+    "constants",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Fix an input that is no tensor, as sr=16000.",
+)
+@click.option(
+    "--trust-small-sizes",
+    is_flag=True,
+    help="Let a .pt2 file serve axes of size 0 and 1, which torch.export did not check.",
+)
+@click.option(
+    "--dynamism",
+    default="polymorphic",
+    show_default=True,
+    type=one_of("polymorphic", "bounded", "padded"),
+    help="How the StableHLO holds sizes that vary. polymorphic is compiled for each size. bounded and "
+    "padded are compiled once, and always do the work of the largest size.",
+)
 @click.option(
     "--task",
-    type=click.Choice(_TASKS, case_sensitive=False),
+    type=one_of(*_TASKS),
     metavar="TASK",
-    help=f"In place of --shape, with the checkpoint's own processing: {', '.join(_TASKS)}.",
+    help="Put the checkpoint's own preprocessing and decoding into the artifact, in place of --shape: "
+    f"{', '.join(_TASKS)}.",
 )
 @click.option("--threshold", type=float, help="The score that a detection must pass.  [default: 0.5]")
 @click.option(
-    "--labels", type=_PATH, help="A text file with a class on each line, in place of the task's own."
+    "--labels", type=PATH, help="A text file with a class on each line, in place of the task's own."
 )
-@click.option("--max-length", type=click.IntRange(2), metavar="TOKENS", help="The longest text of a task.")
+@click.option(
+    "--max-length",
+    type=click.IntRange(2),
+    metavar="TOKENS",
+    help="The longest text that a task takes. For generation, that is a prompt with its answer.",
+)
 @click.option(
     "--prepared-text",
     is_flag=True,
     help="For embedding: you apply the checkpoint's default prompt and lower-casing before you tokenise.",
 )
 @click.option(
-    "--chat-template", type=_PATH, help="For generation: a Jinja file, in place of the tokenizer's own."
+    "--chat-template", type=PATH, help="For generation: a Jinja file, in place of the tokenizer's own."
 )
 @click.option("--text-only", is_flag=True, help="For generation: leave out the parts for pictures and sound.")
 @click.option("--without-sound", is_flag=True, help="For generation: leave out a decoder's part for sound.")
-@_model_class
-@_weights
-@_conversion
-@_verify
+@shared.model_class
+@shared.weights
+@shared.conversion
+@shared.verify
 def export() -> None:
     """Export a model to StableHLO or TFLite.
 
@@ -223,13 +173,25 @@ def export() -> None:
 
 
 @_command
-@click.argument("source", type=_PATH)
-@click.option("-o", "output", type=_PATH, help="A .tflite file, or a .savedmodel folder.")
-@_kept
-@click.option("--shape", "shapes", multiple=True, metavar="NAME=SIZES", help="Name the axes of one input.")
-@click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE|MIN:MAX", help="Fix a Dim, or bound it.")
-@_conversion
-@_verify
+@click.argument("source", type=PATH)
+@click.option("-o", "output", type=PATH, help="What to write: a .tflite file, or a .savedmodel folder.")
+@shared.kept
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME=SIZES",
+    help="Name the axes of one input that vary, as x=batch,t. A size with a name is a Dim.",
+)
+@click.option(
+    "--dim",
+    "dims",
+    multiple=True,
+    metavar="NAME=SIZE|MIN:MAX",
+    help="Fix a Dim, as batch=1, or give its range, as t=1:512.",
+)
+@shared.conversion
+@shared.verify
 def convert() -> None:
     """Convert StableHLO to TFLite, or to a SavedModel.
 
@@ -248,10 +210,10 @@ def convert() -> None:
 
 
 @_command
-@click.argument("artifact", type=_PATH)
-@_json
+@click.argument("artifact", type=PATH)
+@shared.as_json
 def inspect() -> None:
-    """Show an artifact's signature, Dims, ops, weights and delegation.
+    """Show what an artifact takes and returns, and what it is made of.
 
     \b
     Examples:
@@ -261,26 +223,26 @@ def inspect() -> None:
 
 
 @_command
-@click.argument("artifact", type=_PATH)
+@click.argument("artifact", type=PATH)
 @click.argument("inputs", nargs=-1)
 @click.option(
     "-o",
     "--output",
-    type=_PATH,
+    type=PATH,
     help="A .npz file for the outputs, a .npy file for a single one, or a .png or .jpg to draw the answer.",
 )
-@click.option("--signature", "--method", metavar="NAME", help="Which one to run.  [default: the first]")
-@click.option("--state-file", type=_PATH, help="A .npz file that keeps the state from one run to the next.")
+@shared.signature
+@click.option("--state-file", type=PATH, help="A .npz file that keeps the state from one run to the next.")
 @click.option("--pair", metavar="TEXT", help="A second text, for a model that compares two.")
 @click.option(
     "--top-k", type=click.IntRange(1), help="How many classes to give.  [default: 5, or 1 for a text]"
 )
 @click.option("--threshold", type=float, help="The score that a detection must pass.  [default: the file's]")
 @click.option(
-    "--rate", type=click.IntRange(1, 10**6), metavar="HZ", help="For a model that takes a sound's samples."
+    "--rate", type=click.IntRange(1, 10**6), metavar="HZ", help="Resample a sound file to this rate."
 )
-@_accelerator
-@_json
+@shared.accelerator
+@shared.as_json
 def run() -> None:
     """Run an artifact on pictures, texts, a sound, or .npy or .npz files.
 
@@ -300,8 +262,8 @@ def run() -> None:
 
 
 @_command
-@click.argument("artifact", type=_PATH)
-@click.option("-o", "--output", required=True, type=_PATH, help="The folder to write them into.")
+@click.argument("artifact", type=PATH)
+@click.option("-o", "--output", required=True, type=PATH, help="The folder to write them into.")
 @click.option("--replace", is_flag=True, help="Overwrite files of the same names.")
 def unpack() -> None:
     """Write out the labels and the tokenizer that an artifact carries.
@@ -315,16 +277,34 @@ def unpack() -> None:
 
 
 @_command
-@click.argument("artifact", type=_PATH)
+@click.argument("artifact", type=PATH)
 @click.argument("inputs", nargs=-1)
-@click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="[default: the example's size]")
-@click.option("--signature", "--method", metavar="NAME", help="Which one to run.  [default: the first]")
-@click.option("--threads", type=click.IntRange(1, 256), default=1, show_default=True)
 @click.option(
-    "--runs", type=click.IntRange(1), default=10, show_default=True, help="Each time is the least of these."
+    "--dim",
+    "dims",
+    multiple=True,
+    metavar="NAME=SIZE",
+    help="The size of a Dim to measure at, as height=480.  [default: the example's]",
 )
-@click.option("--top", type=click.IntRange(1), default=10, show_default=True, help="The rows of each table.")
-@_json
+@shared.signature
+@click.option(
+    "--threads",
+    type=click.IntRange(1, 256),
+    default=1,
+    show_default=True,
+    help="How many threads run the file.",
+)
+@click.option(
+    "--runs",
+    type=click.IntRange(1),
+    default=10,
+    show_default=True,
+    help="How often to run it. The best time counts.",
+)
+@click.option(
+    "--top", type=click.IntRange(1), default=10, show_default=True, help="How many rows each table gets."
+)
+@shared.as_json
 def profile() -> None:
     """Show a .tflite file's time by layer and line, and its peak memory.
 
@@ -339,17 +319,18 @@ def profile() -> None:
 
 
 @_command
-@click.argument("artifact", type=_PATH)
+@click.argument("artifact", type=PATH)
 @click.argument("source")
 @click.option(
     "--tolerance",
     type=click.FloatRange(min=0),
-    help="Relative to an output's largest value.  [default: 1e-3]",
+    help="The largest error allowed, relative to an output's largest value.  [default: 1e-3, or more for a "
+    "quantised file]",
 )
-@_model_class
-@_weights
-@_accelerator
-@_json
+@shared.model_class
+@shared.weights
+@shared.accelerator
+@shared.as_json
 def verify() -> None:
     """Compare an artifact with PyTorch across its sizes.
 
@@ -362,21 +343,37 @@ def verify() -> None:
 
 
 @_command
-@click.argument("artifact", type=_PATH)
+@click.argument("artifact", type=PATH)
 @click.argument("prompt", required=False)
-@click.option("--image", "images", type=_PATH, multiple=True, help="A picture that the prompt is about.")
-@click.option("--max-new-tokens", type=click.IntRange(0), help="[default: the checkpoint's, or up to 256]")
-@click.option("--temperature", type=float, help="Sample. At 0, take the likeliest token.")
-@click.option("--top-k", type=int, help="Sample among this many tokens.")
-@click.option("--top-p", type=float, help="Sample among the tokens that make up this probability.")
-@click.option("--repetition-penalty", type=float, help="1 for none.")
-@click.option("--seed", type=click.IntRange(0))
-@click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
 @click.option(
-    "--language", metavar="CODE", help="Of the speech, as en.  [default: the checkpoint's, or detected]"
+    "--image",
+    "images",
+    type=PATH,
+    multiple=True,
+    help="A picture that the prompt is about. Repeat it for several.",
 )
 @click.option(
-    "--task", type=click.Choice(["transcribe", "translate"], case_sensitive=False), help="For speech."
+    "--max-new-tokens",
+    type=click.IntRange(0),
+    help="The longest answer, in tokens.  [default: the checkpoint's, or up to 256]",
+)
+@click.option(
+    "--temperature", type=float, help="How freely to pick tokens at random. 0 always takes the likeliest."
+)
+@click.option("--top-k", type=int, help="Pick at random among this many of the likeliest tokens.")
+@click.option(
+    "--top-p", type=float, help="Pick at random among the likeliest tokens that add up to this probability."
+)
+@click.option("--repetition-penalty", type=float, help="Above 1, tokens that came before are less likely.")
+@click.option("--seed", type=click.IntRange(0), help="Make the random picks repeatable.")
+@click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
+@click.option(
+    "--language", metavar="CODE", help="The spoken language, as en.  [default: the checkpoint's, or detected]"
+)
+@click.option(
+    "--task",
+    type=one_of("transcribe", "translate"),
+    help="For speech: write it down as spoken, or in English.",
 )
 @click.option(
     "--timestamps", "return_timestamps", is_flag=True, help="Print each segment of speech with its times."

@@ -51,7 +51,7 @@ def generate(
     stream: Callable[[int], Any] | None = None,
     **settings: Any,
 ) -> Any:
-    """The tokens that follow `prompt`, with shape (1, count). They are a tensor if an input is one.
+    """Continue a prompt, token by token, as transformers' `model.generate` does.
 
     The checkpoint's own settings for generation apply, and each argument overrides one.
 
@@ -63,12 +63,15 @@ def generate(
             several windows gives the tokens of all, without their stop tokens. For pictures it is all that
             the model's processor gives, or only `pixel_values`, and a decoder's prompt has their tokens.
         max_new_tokens: by default the checkpoint's limit, or as many as fit.
-        stop: the tokens that end the result, as its last. By default, the model's end tokens.
+        stop: the tokens that end the result, as its last. By default, the model's end tokens. `()` is none.
         temperature, top_k, top_p, seed: any of the first three asks for sampling, but a temperature of 0
-            for the likeliest token.
+            for the likeliest token. As in transformers, `top_k` is 50 unless set, and 0 is no limit.
         suppress: tokens that are never picked.
         stream: called with each token as soon as it is picked.
         settings: others, by transformers' names, such as repetition_penalty or language. None turns one off.
+
+    Returns:
+        The new tokens, with shape (1, count). They are a tensor if an input is one, and otherwise an array.
     """
     steps = steps_of(artifact)
     notes = Notes.of(steps[contract.DECODE].signature)
