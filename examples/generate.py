@@ -20,6 +20,6 @@ programs = hlo_export.export_for_generation(model, max_length=64)
 wanted = model.generate(prompt, do_sample=False, max_new_tokens=12, eos_token_id=None)[:, prompt.shape[1] :]
 print(f"{'PyTorch':8}{tokenizer.decode(wanted[0])!r}")
 for label, artifact in [("XLA", programs), ("LiteRT", hlo_export.to_tflite(programs))]:
-    tokens = hlo_export.generate(artifact, prompt, max_new_tokens=12, stop=())
+    tokens = hlo_export.generate(artifact, prompt, max_new_tokens=12, temperature=0, stop=())
     print(f"{label:8}{tokenizer.decode(tokens[0])!r}")
     assert torch.equal(tokens, wanted)

@@ -54,10 +54,9 @@ def export_for_generation(
     without_sound: bool = False,
     processor: Any = None,
 ) -> dict[str, Program]:
-    """The programs "prefill", "decode" and, for an encoder-decoder, "encode".
+    """Export a language, speech or vision-language model of transformers, for `generate`.
 
-    Speech also gets "features", and a decoder that sees pictures "embed". Most models also get "lookahead",
-    with which `generate` checks several guessed tokens at once.
+    The programs keep a key-value cache, so each new token costs one short step. See docs/generation.md.
 
     Args:
         model: a `transformers` model with a language-model head, or a `PeftModel` of one.
@@ -67,6 +66,10 @@ def export_for_generation(
         text_only: leave out the parts that read pictures or sound.
         without_sound: leave out a decoder's part that hears. Otherwise such a model is refused.
         processor: for speech or pictures, with the tokenizer. By default the checkpoint's.
+
+    Returns:
+        A dict of programs, for `to_tflite` or `generate`: "prefill", "decode" and any others that the model
+        needs. docs/generation.md#the-programs describes them.
 
     Raises:
         CaptureError: the model's cache is of a kind that is not covered.
@@ -89,11 +92,12 @@ def export_for_generation(
     _require_length("max_length", max_length, lengths.longest(model))
     if model.main_input_name == "input_ids" and not (text_only or without_sound):
         _require_no_sound(model, seeing.sees(model))
-    pictures = (
-        None
-        if text_only and not seeing.needs_pictures(model)
-        else seeing.pictures_of(model, processor, max_length)
-    )
+    if text_only and seeing.needs_pictures(model):
+        raise ExportError(
+            f"{type(model).__name__} cannot generate without a picture\n"
+            "  fix: leave out text_only=True, or in a shell --text-only"
+        )
+    pictures = None if text_only else seeing.pictures_of(model, processor, max_length)
     model = pictures.text_model if pictures else model
     source, source_dim = pictures.source() if pictures else source_of(model, max_source_length, max_length)
     try:

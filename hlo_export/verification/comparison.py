@@ -301,7 +301,7 @@ class Comparison:
         return Row(dims, error, name, error <= limit)
 
     def _explain(self, dims: Dims, tensors: Tensors) -> list[str]:
-        opening = f"the results differ at {format_dims(dims)}"
+        opening = f"the results differ at {format_dims(dims)}" if dims else "the results differ"
         if self.program is None:
             return [opening, "to find the first op that diverges, convert with verify=True"]
         module, locations = divergence.tapped(self.program.polymorphic)

@@ -110,6 +110,8 @@ def test_a_part_that_cannot_be_exported_is_left_out_only_on_request():
     )
     with pytest.raises(ExportError, match=r"(?s)also takes input_features.*text_only=True"):
         export_for_generation(hf.Qwen2AudioForConditionalGeneration(config).eval(), max_length=16)
+    with pytest.raises(ExportError, match="cannot generate without a picture"):
+        export_for_generation(built("trocr"), max_length=16, text_only=True)
     with pytest.raises(ExportError, match="a prompt with a picture takes 19 tokens"):
         export_for_generation(built("llava"), max_length=16)
 
