@@ -6,7 +6,7 @@ PEER ?= HEAD
 SEED ?= 0
 COUNT ?= 80
 
-BENCHMARKS := runtimes tflite xla forms start loading dynamic quantization generation llama-cpp imported training
+BENCHMARKS := runtimes tflite xla forms start loading attention dynamic quantization generation llama-cpp imported training
 NAME := $(BENCHMARKS)
 
 DEV := $(ENVS)/dev
@@ -139,6 +139,9 @@ bench/generation: $(DEV)/ready $(ENVS)/litert-torch/generation
 
 bench/llama-cpp: $(DEV)/ready $(ENVS)/llama-cpp/ready
 	OMP_NUM_THREADS=1 $(DEV)/bin/python -m benchmarks.llama_cpp_compare --peer $(ENVS)/llama-cpp
+
+bench/attention: $(DEV)/ready
+	OMP_NUM_THREADS=1 $(DEV)/bin/python -m benchmarks.attention
 
 bench/forms: $(DEV)/ready
 	$(DEV)/bin/python -m benchmarks.forms

@@ -1,4 +1,4 @@
-"""The size, speed and error of each mode of quantisation, on a CNN, an encoder and a decoder.
+"""The size, speed and error of each mode of quantisation, on a CNN and on an encoder.
 
 python -m benchmarks.quantization
 """
@@ -7,7 +7,7 @@ import functools
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -16,17 +16,15 @@ from typing import Any
 import matplotlib.cbook
 import numpy as np
 import torch
-import torch.nn.functional as F
 import transformers
 from PIL import Image
-from torch.export import Dim
 
-from benchmarks.models import WORKLOADS, FirstOutput
-from benchmarks.tflite_timing import Timed, compare
+from benchmarks.models import WORKLOADS
+from benchmarks.tflite_timing import Timed, compare, print_table
 from hlo_export import TFLiteModel, export_to_stablehlo, to_tflite
 from hlo_export.conversion.quantization import MODES
 
-_DECODER, _ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _CALIBRATION = 16  # calls
 _SECONDS = 1
 
@@ -39,18 +37,11 @@ class Subject:
     dynamic_shapes: Any
     calls: Sequence[Call]  # the first are the samples, and the others measure the error
     timed: Call
-    quality: Callable[[TFLiteModel, TFLiteModel, Sequence[Call]], float]
 
 
 def _relative_error(file: TFLiteModel, original: TFLiteModel, calls: Sequence[Call]) -> float:
     got, wanted = (torch.cat([each(*call).flatten() for call in calls]) for each in (file, original))
     return float((got - wanted).norm() / wanted.norm())
-
-
-def _perplexity(file: TFLiteModel, original: TFLiteModel, calls: Sequence[Call]) -> float:
-    return float(
-        torch.stack([F.cross_entropy(file(ids)[0, :-1], ids[0, 1:]) for (ids,) in calls]).mean().exp()
-    )
 
 
 def _windows(checkpoint: str, lengths: Sequence[int]) -> list[torch.Tensor]:
@@ -70,46 +61,37 @@ def _cnn() -> Subject:
         pixels = torch.tensor(np.array(photo.crop((left, top, left + side, top + side)).resize((224, 224))))
         calls.append((((pixels / 255 - mean) / std).permute(2, 0, 1)[None].contiguous(),))
     workload = WORKLOADS["ResNet-50"]
-    return Subject(workload.model(), workload.dynamic_shapes, calls, calls[0], _relative_error)
+    return Subject(workload.model(), workload.dynamic_shapes, calls, calls[0])
 
 
 def _encoder() -> Subject:
     workload = WORKLOADS["MiniLM"]
     calls = [(ids, torch.ones_like(ids)) for ids in _windows(_ENCODER, [32] * _CALIBRATION + [128] * 8)]
-    return Subject(workload.model(), workload.dynamic_shapes, calls, calls[-1], _relative_error)
+    return Subject(workload.model(), workload.dynamic_shapes, calls, calls[-1])
 
 
-def _decoder() -> Subject:
-    stock = transformers.AutoModelForCausalLM.from_pretrained(_DECODER, dtype=torch.float32)
-    model, shapes = (
-        FirstOutput(stock, ("input_ids",), use_cache=False),
-        (({1: Dim("tokens", min=1, max=512)},),),
-    )
-    calls = [(ids,) for ids in _windows(_DECODER, [8] * _CALIBRATION + [256] * 12)]
-    return Subject(model.eval(), shapes, calls, (calls[0][0][:, :1],), _perplexity)
-
-
-def _column(subject: Subject, folder: Path) -> list[str]:
+def _rows(subject: Subject, folder: Path) -> list[list[str]]:
     samples, others = subject.calls[:_CALIBRATION], subject.calls[_CALIBRATION:]
     program = export_to_stablehlo(subject.model, samples[0], dynamic_shapes=subject.dynamic_shapes)
     (original := to_tflite(program)).save(folder / "float")
-    cells = [f"{original.file.size / 1e6:.0f} MB, 1, {subject.quality(original, original, others):.3g}"]
+    rows = []
     for mode in MODES:
         (file := to_tflite(program, quantize=mode, samples=samples)).save(folder / "small")
         _, time = compare(
             *(functools.partial(Timed, folder / n, subject.timed, 1) for n in ("small", "float")), _SECONDS
         )
-        size, quality = file.file.size / original.file.size, subject.quality(file, original, others)
-        cells.append(f"{size:.2f}, {time:.2f}, {quality:.3g}")
-        print(mode, cells[-1], file=sys.stderr, flush=True)
-    return cells
+        size, error = file.file.size / original.file.size, _relative_error(file, original, others)
+        rows.append([f"{size:.2f}", f"{time:.2f}", f"{error:.2g}"])
+        print(mode, *rows[-1], file=sys.stderr, flush=True)
+    return rows
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as temporary:
-        columns = [_column(make(), Path(temporary)) for make in (_cnn, _encoder, _decoder)]
-    print("| Size, time, error | ResNet-50 | MiniLM | SmolLM2-135M |\n|---|---|---|---|")
-    for mode, *cells in zip(["float", *MODES], *columns, strict=True):
-        print(f"| {' | '.join([mode, *cells])} |")
+        cnn, encoder = (_rows(make(), Path(temporary)) for make in (_cnn, _encoder))
+    print_table(
+        ["Mode", "ResNet-50: size", "time", "error", "MiniLM: size", "time", "error"],
+        [[f"`{mode}`", *left, *right] for mode, left, right in zip(MODES, cnn, encoder, strict=True)],
+    )
