@@ -84,7 +84,8 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
     if table.beyond and len(table.variables) > 1:  # such a table ends at sizes that are in everyday use
         return _computed_size(b, symbols, expression)
     _stay_within(b, table)
-    guess = inside.guess(expression) if inside.is_fraction(expression.args[0]) else table.line()
+    ideal = rounding.without_float32(expression)
+    guess = inside.guess(ideal) if inside.is_fraction(ideal.args[0]) else table.line()
     size = table.size(guess)
     return rounding.named(b, table.looked_up(b, guess), low, high) if size is None else size
 

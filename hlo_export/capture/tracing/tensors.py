@@ -14,7 +14,6 @@ from hlo_export.capture.tracing import loans, memory, parts, subclasses
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.frames import is_model_file
 from hlo_export.capture.tracing.history import Step
-from hlo_export.capture.tracing.scalar_tensors import number_in
 from hlo_export.errors import ExportError
 from lowering.aten.internals import no_torch_function
 from lowering.aten.refs import Ref, map_leaves
@@ -82,12 +81,10 @@ class Traced(torch.Tensor):
         return self.shape[0]
 
     def item(self) -> Any:
-        number = number_in(self.content.tracer, self)
-        return self.content.tracer.item(self) if number is None else number
+        return self.content.tracer.item(self)
 
     def __bool__(self) -> bool:
-        number = number_in(self.content.tracer, self)
-        return self.content.tracer.truth_of(self) if number is None else bool(number)
+        return self.content.tracer.truth_of(self)
 
     def _read(self, kind: Callable[[Any], Any]) -> Any:
         if isinstance(value := self.item(), torch.SymInt | torch.SymFloat):

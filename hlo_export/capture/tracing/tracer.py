@@ -25,6 +25,7 @@ from hlo_export.capture.tracing.overlaps import require_no_overlap
 from hlo_export.capture.tracing.path import Path, copy_fields
 from hlo_export.capture.tracing.randomness import Generators
 from hlo_export.capture.tracing.recording import Recording
+from hlo_export.capture.tracing.scalar_tensors import number_in
 from hlo_export.capture.tracing.seeded import drawn_now
 from hlo_export.capture.tracing.signals import CannotJoin, Refusal, Retrace, Signal, running
 from hlo_export.capture.tracing.sparse import Sparse
@@ -265,6 +266,8 @@ class Tracer:
         return self.history.value_of(self.read(x))
 
     def item(self, x: torch.Tensor) -> Any:
+        if (number := number_in(self, x)) is not None:
+            return number
         with paused():
             if (known := self.known_value(x)) is not None:
                 return self.outside(known.item)
@@ -272,6 +275,8 @@ class Tracer:
             return self.number(item(self.b, self._single(x)))
 
     def truth_of(self, x: torch.Tensor) -> bool:
+        if (number := number_in(self, x)) is not None:
+            return bool(number)
         with paused():
             if (known := self.known_value(x)) is not None:
                 return self.outside(known.__bool__)

@@ -199,6 +199,18 @@ def without_cast(formula: Any) -> Any:
     return formula.args[0] if type(formula).__name__ == "ToFloat" else formula
 
 
+def without_float32(formula: Any) -> Any:
+    """What `formula` was meant to be, as a guess for a `Table` to correct: 0.2 for float32's 0.200000003."""
+    if formula.is_Float:
+        meant = Fraction(float(formula)).limit_denominator(10**4)
+        is_rounded = fraction_of(float(formula)) is None and np.float32(meant) == float(formula)
+        return sympy.Float(float(meant)) if is_rounded else formula
+    arguments = list(map(without_float32, formula.args))
+    if type(formula).__name__ == "ToFloat32":
+        return arguments[0]
+    return formula if arguments == list(formula.args) else formula.func(*arguments)
+
+
 def scaled_parts(formula: Any) -> tuple[Any, Any, Any] | None:
     """The formulas for three integers, if `formula` is `a * (b / c)`."""
     if type(formula).__name__ != "Mul" or len(formula.args) != 2:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import hlo_export
+from shape_inference import evaluate
 from tests.harness import Case, Function, assert_matches, check, f32
 
 ROWS, PARTS = Dim("rows", min=1, max=4096), Dim("parts", min=1, max=512)
@@ -226,6 +227,21 @@ def test_arithmetic_on_scalar_tensors_stays_a_size(function):
     places = [{"n": n} for n in (3, 10, 30, 49, 100, 2000)]
     edge = check(Case(function, f32(Dim("n", min=3, max=2000))), "tflite", places)
     assert not edge.signature.coverage.tests_values
+
+
+@pytest.mark.parametrize("stride", [2, 5, 7, 41])
+def test_a_size_over_a_tensor_rounds_as_in_float32(stride):
+    """PyTorch multiplies by the reciprocal, and 41 * (1 / 41) is below 1 in float32."""
+
+    def padded(x):
+        step = torch.tensor(stride)
+        return F.pad(x, (0, (len(x) / step).floor().long() * step))
+
+    edge = check(Case(padded, f32(Dim("n", min=1, max=300))), "tflite", [{"n": n} for n in (1, 41, 82, 300)])
+    (size,) = edge.signature.outputs[0].shape
+    assert [evaluate(size, {"n": n}) for n in range(1, 301)] == [
+        len(padded(torch.ones(n))) for n in range(1, 301)
+    ]
 
 
 def interleaved(x):
