@@ -141,7 +141,7 @@ if __name__ == "__main__":
     parser.add_argument("--keep", type=Path, help="a folder for the files; without --peer, time those in it")
     parser.add_argument("--models", nargs="+", default=list(ALL_WORKLOADS), choices=list(ALL_WORKLOADS))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--seconds", type=float, default=2, help="the least for each latency figure")
+    parser.add_argument("--seconds", type=float, default=4, help="the least for each latency figure")
     given = parser.parse_args()
     if not (given.peer or given.keep):
         parser.error("give --peer, or --keep with the folder of an earlier run")
