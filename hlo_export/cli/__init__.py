@@ -312,7 +312,7 @@ def profile() -> None:
 
     \b
     Examples:
-      hlo-export profile net.tflite --dim h=480 --dim w=640
+      hlo-export profile net.tflite --dim height=480 --dim width=640
       hlo-export profile classifier.tflite photo.jpg
       hlo-export profile encoder.tflite inputs.npz --threads 4 --json
     """
