@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lowering.ir import INT32, OPS, Builder, Calling, Module, Tensor, dtypes
+from lowering.ir import BOOL, INT32, OPS, Builder, Calling, Module, Tensor, dtypes
 from lowering.ir.user_ops import OUR_NAMESPACE
 from lowering.mlir import bindings, user_ops
 from lowering.mlir.bindings import from_location, from_record, ir, named, stablehlo, tensor_type
@@ -232,6 +232,8 @@ class _Reader:
                 return b.apply(name, values[:1], shape=shape, dims=tuple(attributes["broadcast_dimensions"]))
             case "dynamic_slice":
                 return b.apply(name, values, shape=shape)
+            case "convert" if (inner := values[0].made_by("convert")) and inner.operands[0].element == BOOL:
+                return b.convert(inner.operands[0], self.dtype(op.result))  # written by way of integers
             case "convert" | "bitcast_convert":
                 return b.apply(name, values, dtype=self.dtype(op.result))
             case "compare":

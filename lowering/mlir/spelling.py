@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lowering.ir import BOOL, Op, Tensor, dtypes
+from lowering.ir import BOOL, INT32, Op, Tensor, dtypes
 from lowering.ir.paths import portable_text
 from lowering.mlir.bindings import (
     BINDS,
@@ -70,6 +70,14 @@ def spell_exactly(scope: Scope, op: Op) -> Sequence[Any]:
 
 def _size(scope: Scope, op: Op, kind: Any, size: Size) -> Any:
     return scope.one("convert", kind, [scope.size(size)], **{SIZES: text(format_size(size))})
+
+
+def _convert(scope: Scope, op: Op, kind: Any, x: Any) -> Any:
+    """XLA turns a product with a converted mask into a select, which gives 0 where PyTorch gives NaN."""
+    (result,) = op.results
+    if op.operands[0].element == BOOL and result.is_float:
+        x = scope.one("convert", tensor_type(INT32, result.shape, result.bounded), [x])
+    return scope.one("convert", kind, [x])
 
 
 def _iota(scope: Scope, op: Op, kind: Any, shape: Sequence[Size]) -> Any:
@@ -233,6 +241,7 @@ _SPELLINGS: Mapping[str, Callable[..., Any]] = {
         value, **({WEIGHT: text(name)} if name else {})
     ),
     "size": _size,
+    "convert": _convert,
     "iota": _iota,
     "reshape": _reshape,
     "broadcast_in_dim": _broadcast,

@@ -9,7 +9,6 @@ from lowering.passes.cpu.fusion import limit_fusion
 from lowering.passes.cpu.layout import lay_out_for_cpu
 from lowering.passes.groups import fold_groups
 from lowering.passes.inline import inline_composites, inline_user_composites
-from lowering.passes.masked_products import hide_masks
 from lowering.passes.narrowing import narrow_to_picks
 from lowering.passes.padding import pad_to_bounds
 
@@ -46,7 +45,7 @@ class XlaTarget:
     transposes_kernels: bool  # whether the kernels of convolutions are stored with their channels last
 
 
-FOR_ANY_DEVICE = (inline_user_composites, narrow_to_picks, inline_composites, fold_groups, hide_masks)
+FOR_ANY_DEVICE = (inline_user_composites, narrow_to_picks, inline_composites, fold_groups)
 
 XLA_CPU = XlaTarget(
     "xla-cpu",

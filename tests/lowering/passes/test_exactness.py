@@ -84,6 +84,21 @@ def test_a_position_that_is_exactly_whole_gives_one_index_and_one_weight():
     check(case, places=[{"h": 9}])
 
 
-def test_a_mask_does_not_hide_what_is_not_finite():
-    values = torch.tensor([torch.inf, torch.nan, 2, -3])
-    check(Case(lambda x, y: x * (y > 0), values, -values.nan_to_num(1)))
+MASKED = {
+    "flags": lambda x, y: x * (y > 0),
+    "floats": lambda x, y: (y > 0).float()[:, None] * x,
+    "integers": lambda x, y: x * (y > 0).long(),
+    "chosen": lambda x, y: x * torch.where(y > 0, 1.0, 0.0),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_mask_does_not_hide_what_is_not_finite(name):
+    x = torch.tensor([torch.inf, torch.nan, 2, -3])
+    inputs = x, -x.nan_to_num(1)
+    program, arrays = Case(MASKED[name], *inputs).export(), [each.numpy() for each in inputs]
+    (bare,) = bare_xla.compiled(bare_xla.refined(program.bytecode(), arrays))(arrays)
+    with jax.enable_x64(True):
+        in_jax = program.to_jax().call(*arrays)
+    for got in program(*inputs), hlo_export.to_tflite(program.bytecode())(*inputs), bare, in_jax:
+        np.testing.assert_array_equal(got, MASKED[name](*inputs))
