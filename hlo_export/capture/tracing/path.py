@@ -42,6 +42,7 @@ from shape_inference import (
     names_in,
     ne,
     negate,
+    symbol,
 )
 from shape_inference.conditions import Comparison, condition_names, conjuncts, holds
 from shape_inference.regions import Region
@@ -129,9 +130,17 @@ class Path(Context):
                 self.limit(condition if taken else negate(condition), self.exploration.example_only)
                 return taken
             guard = self._guard(condition, taken)
-            self.progress.has_example &= self.sizes.holds_for_example(guard.outcome) is not False
             self.progress.domain = self.domain.given(guard.outcome)
+            self.progress.has_example = self.has_example and self._admits_example(guard.outcome)
         return guard.taken
+
+    def _admits_example(self, outcome: Condition) -> bool:
+        """A test on values rules the example out too, if no value in range passes it at those sizes."""
+        if (is_met := self.sizes.holds_for_example(outcome)) is not None:
+            return is_met
+        examples = self.sizes.examples
+        names = sorted(condition_names(outcome) & examples.keys())
+        return not names or self.domain.is_possible(*(eq(symbol(name), examples[name]) for name in names))
 
     def holds_here(self, condition: Condition) -> bool:
         return self.domain.proves(condition)
