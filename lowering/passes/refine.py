@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from lowering.ir import Builder, Module, Op, Tensor, splat_value
+from lowering.library import scaling
 from lowering.passes.rewriter import Patterns, Rewriter
 from shape_inference import Size, SizeEnv, substitute
 
@@ -19,7 +20,7 @@ class _Refiner(Rewriter):
         return substitute(size, self.dims)
 
 
-@_PATTERNS.on("hlo_export.scaled_size")
+@_PATTERNS.on(scaling.MULTIPLIED, scaling.DIVIDED)
 def _known_product(r: _Refiner, op: Op, *operands: Tensor) -> list[Tensor] | None:
     return None if any(splat_value(x) is None for x in operands) else r.decompose(op, *operands)
 

@@ -33,8 +33,8 @@ def processor(name, **options):
     return Case(lambda frame: process(frame, return_tensors="pt")["pixel_values"], FRAME, atol=1e-5)
 
 
-def timm_transform():
-    apply = timm.data.create_transform(224, interpolation="bicubic", crop_pct=0.95)
+def timm_transform(size=224):
+    apply = timm.data.create_transform(size, interpolation="bicubic", crop_pct=0.95)
     return transform(lambda image: apply(image / 255), atol=1e-4)
 
 
@@ -46,6 +46,7 @@ CASES = {
         v2.Compose([v2.ToImage(), v2.Resize(256), v2.CenterCrop(224), v2.ToPureTensor()])
     ),
     "timm": timm_transform,
+    "timm-oblong": lambda: timm_transform((3, 256, 192)),
     "convnext": lambda: processor("ConvNext", size={"shortest_edge": 224}),
     **{name: lambda name=name: processor(name) for name in "CLIP DeiT Detr DPT Segformer ViT Yolos".split()},
 }

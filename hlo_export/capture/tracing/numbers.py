@@ -118,10 +118,10 @@ def _numpy_type(*operands: Any) -> type | None:
 def _combined(name: str, left: Any, right: Any, numpy_type: type | None) -> Any:
     tracer = (left if isinstance(left, Number) else right).tracer
     left, right = (_operand(tracer, x) for x in (left, right))
-    if name == "mul" and Extreme in (type(left), type(right)):
-        extreme, factor = (left, right) if type(left) is Extreme else (right, left)
-        if extreme.keeps_order(factor):
-            return Extreme(extreme.name, [factor * each for each in extreme.options])
+    if numpy_type is None and (result := _with_zero_or_one(name, left, right)) is not None:
+        return result
+    if numpy_type is not np.float32 and (result := _scaled_extreme(name, left, right)) is not None:
+        return result
     has_ours = any(isinstance(x, Number) for x in (left, right))
     if not has_ours or torch.SymInt in (type(left), type(right)):
         left, right = (torch.SymInt(x.node) if isinstance(x, Int) else x for x in (left, right))
@@ -145,6 +145,44 @@ def _combined(name: str, left: Any, right: Any, numpy_type: type | None) -> Any:
     if name in _ON_SIZES:
         return tracer.number(_ON_SIZES[name](*sizes))
     return _on_bits(name, left, right)
+
+
+def _with_zero_or_one(name: str, left: Any, right: Any) -> Any:
+    """Return `x * 1.0`, `x * 0.0` or `x + 0.0` where that is plain, and otherwise None."""
+    number, x = (left, right) if type(left) is float else (right, left)
+    if type(number) is not float or not isinstance(x, Int | Float):
+        return None
+    if name == "mul" and number == 1:
+        return as_float(x)
+    if name in ("mul", "add") and number == 0 and _is_positive(x):
+        return number if name == "mul" else as_float(x)
+    return None
+
+
+def _scaled_extreme(name: str, left: Any, right: Any) -> Extreme | None:
+    """Return a product with an `Extreme`, or a division by one, if that needs no test of its options."""
+    extreme, other = (right, left) if type(right) is Extreme else (left, right)
+    if type(extreme) is not Extreme or not _keeps_order(other):
+        return None
+    if name == "mul":
+        return Extreme(extreme.name, [other * each for each in extreme.options])
+    if name == "truediv" and extreme is right and _is_positive(extreme):
+        return Extreme("max" if extreme.name == "min" else "min", [other / each for each in extreme.options])
+    return None
+
+
+def _is_positive(x: Any) -> bool:
+    if type(x) is Extreme:
+        return all(map(_is_positive, x.options))
+    if isinstance(x, Int | Float):
+        return x.tracer.symbols.is_positive(_formula_of(x))
+    return type(x) in (int, float) and 0 < x < math.inf
+
+
+def _keeps_order(factor: Any) -> bool:
+    if isinstance(factor, Int):
+        return factor.tracer.b.sizes.proves(le(0, factor.size))
+    return type(factor) is not Extreme and _is_positive(factor)
 
 
 def _operand(tracer: Tracer, value: Any) -> Any:
@@ -409,11 +447,6 @@ class Extreme(Float):
     @property
     def formula(self) -> sympy.Basic:  # type: ignore[override]
         return _formula_of(getattr(builtins, self.name)(self.options))
-
-    def keeps_order(self, factor: Any) -> bool:
-        if isinstance(factor, Int):
-            return self.tracer.b.sizes.proves(le(0, factor.size))
-        return type(factor) in (int, float) and factor > 0
 
     def _rounded(self, how: str) -> Any:
         tracer, formulas = self.tracer, list(map(_formula_of, self.options))

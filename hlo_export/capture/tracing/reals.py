@@ -24,7 +24,7 @@ from lowering.aten.numbers.precision import estimate
 from lowering.aten.numbers.symbols import NotASize, Symbols
 from lowering.aten.rules.indexing.items import assume, item
 from lowering.ir import FLOAT32, RuntimeScalar, Tensor, Unsupported, dtypes
-from lowering.library.scaling import scaled_size
+from lowering.library.scaling import DIVIDED, MULTIPLIED, scaled_size
 from lowering.library.softfloat import storage
 from shape_inference import Size, all_of, eq, floordiv, le, maximum, minimum, names_in, negate
 
@@ -80,7 +80,8 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
         if most is not None:
             low, high = min(low, most), most if high is None else min(high, most)  # type: ignore[redundant-expr]
         kind, (whole, top, bottom) = _KINDS.get(type(expression).__name__, "floor"), parts
-        return rounding.named(b, scaled_size(b, kind, whole, top, bottom, high), low, high)
+        name = DIVIDED if _is_quotient(expression.args[0]) else MULTIPLIED
+        return rounding.named(b, scaled_size(b, name, kind, whole, top, bottom, high), low, high)
     if table.beyond and len(table.variables) > 1:  # such a table ends at sizes that are in everyday use
         return _computed_size(b, symbols, expression)
     _stay_within(b, table)
@@ -110,7 +111,7 @@ def _with_exact_quotients(b: Path, symbols: Symbols, expression: Any) -> Any:
     arguments = [_with_exact_quotients(b, symbols, each) for each in expression.args]
     if arguments != list(expression.args):
         expression = expression.func(*arguments)
-    if type(expression).__name__ not in rounding.QUOTIENTS:
+    if not _is_quotient(expression):
         return expression
     parts = list(map(rounding.without_cast, arguments))
     if not all(part in symbols.known or (part.is_number and float(part).is_integer()) for part in parts):
@@ -154,8 +155,14 @@ def _scaled_parts(b: Path, symbols: Symbols, product: Any) -> list[Size] | None:
     if (parts := rounding.scaled_parts(product)) is None:
         return None
     sizes = [int(part) if part.is_number else symbols.size(rounding.without_cast(part)) for part in parts]
-    is_small = b.sizes.stays_below(sizes[1], 2**24)
+    is_small = all(
+        b.sizes.stays_below(size, 2**24) for size in (sizes if _is_quotient(product) else sizes[1:2])
+    )
     return sizes if is_small and all(b.domain.proves(le(0, size)) for size in sizes) else None
+
+
+def _is_quotient(expression: Any) -> bool:
+    return type(expression).__name__ in rounding.QUOTIENTS
 
 
 def _stay_within(b: Path, table: rounding.Table) -> None:

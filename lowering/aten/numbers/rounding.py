@@ -212,16 +212,18 @@ def without_float32(formula: Any) -> Any:
 
 
 def scaled_parts(formula: Any) -> tuple[Any, Any, Any] | None:
-    """The formulas for three integers, if `formula` is `a * (b / c)`."""
-    if type(formula).__name__ != "Mul" or len(formula.args) != 2:
+    """The formulas for three integers, if `formula` is `a * (b / c)` or `a / (c / b)`."""
+    divides = type(formula).__name__ in QUOTIENTS
+    if not (divides or type(formula).__name__ == "Mul") or len(formula.args) != 2:
         return None
-    for whole, factor in (formula.args, formula.args[::-1]):
+    for whole, factor in (formula.args,) if divides else (formula.args, formula.args[::-1]):
         if factor.is_number and (fraction := fraction_of(float(factor))):
-            parts = whole, *map(sympy.Integer, fraction.as_integer_ratio())
+            top, bottom = map(sympy.Integer, fraction.as_integer_ratio())
         elif type(factor).__name__ in QUOTIENTS:
-            parts = whole, *factor.args
+            top, bottom = factor.args
         else:
             continue
+        parts = (whole, bottom, top) if divides else (whole, top, bottom)
         if all(without_cast(x).is_integer or (x.is_number and x % 1 == 0) for x in parts):
             return parts
     return None

@@ -193,6 +193,12 @@ class Symbols:
             return False
         return True
 
+    def is_positive(self, formula: Any) -> bool:
+        """Whether a formula's float is sure to be finite and above 0."""
+        if roundings(formula) > 1 or not self.is_fraction(formula):
+            return False
+        return self.sizes.proves(le(1, self._ratio(formula)[0]))
+
     def table(self, expression: sympy.Basic) -> tuple[Table, "Symbols"]:
         """What Python computes across the ranges, and the symbols in terms of the table's variables."""
         leaves = self._sizes_in(expression)

@@ -1,6 +1,7 @@
 """Which sizes LiteRT learns only while it runs."""
 
 from lowering.ir import Module
+from lowering.library.scaling import DIVIDED, MULTIPLIED
 from lowering.tflite.legalize.scaling import table_length
 from shape_inference import names_in
 
@@ -18,7 +19,7 @@ def late_dims(module: Module) -> set[str]:
         source = op.operands[0].op
         if source and source.name == "size" and module.sizes.dims[name].span[0] >= 0:
             sizes = [source.attributes["size"]]
-        elif source and source.kind == "hlo_export.scaled_size" and table_length(module.sizes, source):
+        elif source and source.kind in (MULTIPLIED, DIVIDED) and table_length(module.sizes, source):
             sizes = [x.op.attributes["size"] for x in source.operands if x.op and x.op.name == "size"]
         else:
             late.add(name)

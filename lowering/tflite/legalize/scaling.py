@@ -1,4 +1,4 @@
-"""A size times a ratio, as a value that LiteRT knows when it allocates. It can read tables by then.
+"""A size scaled by a ratio, as a value that LiteRT knows when it allocates. It can read tables by then.
 
 A product that is exactly a multiple of a half drifts off it if the quotient's relative error is over half the
 relative gap between the floats there. One table ranks the errors, and another the gaps.
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from lowering.ir import Op, Tensor, splat_value
+from lowering.library.scaling import DIVIDED, MULTIPLIED
 from lowering.tflite.legalize.legalizer import Legalizer, handles
 from lowering.tflite.legalize.views import View
 from shape_inference import DimRange, Size, SizeEnv, canonical, floordiv, maximum, minimum, mod
@@ -24,12 +25,17 @@ def _size_of(x: Tensor) -> Size | None:
 
 
 @functools.lru_cache(16)
-def _ranks(ratios: Sequence[tuple[int, int]], most_halves: int, sign: int) -> tuple[list[int], list[int]]:
+def _ranks(
+    kind: str, ratios: Sequence[tuple[int, int]], most_halves: int, sign: int
+) -> tuple[list[int], list[int]]:
     """Return the rank of the rounding error of each ratio, and the rank of the gap at each count of halves.
 
     A product drifts in the direction of `sign` if the first rank is above the second.
     """
-    errors = [sign * (Fraction(top / bottom) * bottom / top - 1) for top, bottom in ratios]
+    errors = []
+    for top, bottom in ratios:
+        factor = 1 / Fraction(bottom / top) if kind == DIVIDED else Fraction(top / bottom)
+        errors.append(sign * (factor * bottom / top - 1))
     order = sorted(error for error in set(errors) if error > 0)
     gaps = [len(order)]
     for halves in range(1, most_halves + 1):
@@ -53,9 +59,9 @@ def table_length(env: SizeEnv, op: Op) -> int | None:
     return count + 1
 
 
-@handles("hlo_export.scaled_size")
+@handles(MULTIPLIED, DIVIDED)
 def scaled_size(c: Legalizer, op: Op, *operands: View) -> View | None:
-    """Return `whole * (top / bottom)`, rounded as it would be after Python's float arithmetic."""
+    """Return `whole * top / bottom`, rounded as it would be after Python's float arithmetic."""
     e = c.e
     env = c.sizes
     sizes = [size for size in map(_size_of, op.operands) if size is not None]
@@ -75,7 +81,7 @@ def scaled_size(c: Legalizer, op: Op, *operands: View) -> View | None:
         return e.sizes.named(value, DimRange(env.fresh_name("entry"), 0, max(table)))
 
     values = [max(n, 1) for n in range(length)]
-    ratios = tuple((top, n) if isinstance(top, int) else (n, bottom) for n in values)
+    ratios = tuple((max(top, 1), n) if isinstance(top, int) else (n, bottom) for n in values)
     # The exact product is `halves` / 2, or lies between that and the next half.
     halves = named(floordiv(2 * whole * top, bottom), 2 * product)
     is_between = named(minimum(named(2 * whole * top - halves * bottom, 2**30), 1), 1)
@@ -83,7 +89,7 @@ def scaled_size(c: Legalizer, op: Op, *operands: View) -> View | None:
 
     def drifts(sign: int) -> Size:
         """Return 1 if the float product leaves an exact half in the direction of `sign`, and else 0."""
-        errors, gaps = _ranks(ratios, 2 * most + 2, sign)
+        errors, gaps = _ranks(op.kind, ratios, 2 * most + 2, sign)
         excess = named(maximum(entry(errors, varying) - entry(gaps, halves), 0), max(errors))
         return named(minimum(excess, 1 - is_between), 1)
 
