@@ -82,7 +82,8 @@ def rounded(b: Path, symbols: Symbols, expression: Any, most: int | None = None)
         kind, (whole, top, bottom) = _KINDS.get(type(expression).__name__, "floor"), parts
         name = DIVIDED if _is_quotient(expression.args[0]) else MULTIPLIED
         return rounding.named(b, scaled_size(b, name, kind, whole, top, bottom, high), low, high)
-    if table.beyond and len(table.variables) > 1:  # such a table ends at sizes that are in everyday use
+    # A table for several Dims ends at sizes that are in everyday use.
+    if table.beyond and len(names_in(*table.variables.values())) > 1:
         return _computed_size(b, symbols, expression)
     _stay_within(b, table)
     ideal = rounding.without_float32(expression)

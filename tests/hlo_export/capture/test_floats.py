@@ -298,6 +298,7 @@ def test_random_formulas_have_pythons_value(seed):
 OF_SEVERAL_SIZES = {
     "exact-quotients": lambda x: x.view(int(x.numel() / len(x) / x.shape[2]), -1),
     "root-of-a-quotient": lambda x: x.flatten()[: int(math.sqrt(x.numel() / (len(x) * 1.0)))],
+    "root-of-an-area": lambda x: x.flatten()[: int(math.sqrt(x.shape[1] * x.shape[2]))],
     "ratio": lambda x: x.flatten()[: int(len(x) * x.shape[1] / x.shape[2] * 0.7)],
 }
 
