@@ -22,6 +22,7 @@ from hlo_export.capture.substitutes import (
     roi_heads,
     segments,
     tile_grids,
+    xla_scan,
 )
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
@@ -65,6 +66,7 @@ SUBSTITUTES = [
 _VISION_UTILS = "transformers.vision_utils"
 _SEGMENTERS = ("conditional_detr", "detr", "mask2former", "maskformer", "oneformer")
 _OPTIONAL = [
+    Substitute("torch_xla.experimental.scan", ["scan"], {"a235153f8791"}, xla_scan.refuse),
     *(
         Substitute(
             f"transformers.models.{name}.image_processing_{name}",
@@ -218,6 +220,7 @@ def patch(patches: Patches) -> None:
     ) == aimv2.FINGERPRINT:
         mask = functools.partial(aimv2.mask_as_in_eager, module.create_causal_mask)
         patches.set(module, "create_causal_mask", mask)
+    xla_scan.restore_gru(patches)
     for substitute in (*SUBSTITUTES, *optional_substitutes()):
         try:
             module = sys.modules[substitute.module]
