@@ -71,6 +71,15 @@ def as_float(value: Any) -> Any:
     return torch.sym_float(value)
 
 
+def hypot(*sides: Any) -> Float:
+    """`math.hypot` of some numbers, of which at least one is an `Int` or a `Float`."""
+    if all(kind_of(x) is int for x in sides):  # their squares add up exactly
+        return as_float(sum(x * x for x in sides)).apply("sqrt")
+    tracer = next(x.tracer for x in sides if isinstance(x, Int | Float))
+    with paused():
+        return Float(tracer, formula("hypot", *(_formula_of(_operand(tracer, x)) for x in sides)))
+
+
 def combine(name: str, left: Any, right: Any, *, in_numpy: bool = False) -> Any:
     """The operator of that name, or "max" or "min", on two numbers of which at least one is a `Number`."""
     if not (is_number(left) and is_number(right)):

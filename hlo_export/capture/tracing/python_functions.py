@@ -22,6 +22,7 @@ from hlo_export.capture.tracing.numbers import (
     Number,
     as_float,
     combine,
+    hypot,
     kind_of,
     plain,
 )
@@ -96,7 +97,7 @@ _SYMBOLIC_MATH: dict[str, Callable[..., Any]] = {
     "pow": lambda x, y: as_float(x) ** as_float(y),
     "fabs": lambda x: abs(as_float(x)),
     "isqrt": lambda x: math.floor(as_float(x).apply("sqrt")),
-    "hypot": lambda *xs: as_float(sum(x * x for x in xs)).apply("sqrt"),
+    "hypot": hypot,
     "isnan": lambda x: x != x,
     "isinf": lambda x: abs(x) == math.inf,
     "isfinite": lambda x: abs(x) < math.inf,

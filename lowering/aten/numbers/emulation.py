@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from lowering.aten.numbers import operations
+from lowering.aten.numbers import hypot, operations
 from lowering.aten.numbers.operations import FUNCTIONS, TAKE_FLOATS, Formula
 from lowering.ir import FLOAT32, Builder, Tensor, Unsupported
 from lowering.ir.comparisons import DIRECTIONS
@@ -69,6 +69,8 @@ class _Emulator:
             return self._compare(name, *values)
         if name == "Where":
             return arithmetic.select(values[0], *map(self.double, values[1:]))
+        if name == "hypot":
+            return hypot.exactly(self.apply, *values)
         if name == "RoundDecimal":
             return _round_decimal(self.double(values[0]), values[1])
         if name in _ROUNDINGS:

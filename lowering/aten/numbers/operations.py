@@ -11,6 +11,7 @@ import sympy
 import torch
 from sympy.logic.boolalg import BooleanAtom
 
+from lowering.aten.numbers import hypot
 from lowering.ir import Builder, Tensor, Unsupported
 from lowering.ir.comparisons import COMPARE_NUMBERS, DIRECTIONS
 from lowering.library.division import floor_divide, floor_mod
@@ -55,7 +56,7 @@ _SYNONYMS = {
 DIVISIONS = ("FloorDiv", "PythonMod")  # the parts of divmod
 ROUNDINGS = ("FloorToInt", "CeilToInt", "RoundToInt", "TruncToInt")
 FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh")
-TAKE_FLOATS = ("FloatTrueDiv", "FloatPow", "ToFloat", "ToFloat32", *FUNCTIONS)
+TAKE_FLOATS = ("FloatTrueDiv", "FloatPow", "ToFloat", "ToFloat32", "hypot", *FUNCTIONS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +170,8 @@ def apply_to_tensors(b: Builder, real: torch.dtype, name: str, *values: Tensor) 
         return (floor_divide, floor_mod)[DIVISIONS.index(name)](b, x, *rest)
     if name in _BINARY:
         return b.elementwise(_BINARY[name][1], x, *rest)
+    if name == "hypot":
+        return hypot.roughly(functools.partial(apply_to_tensors, b, real), x, *rest)
     if name in ("log2", "log10"):
         return b.elementwise("log", x) / math.log(int(name.removeprefix("log")))
     if name == "ToFloat32":

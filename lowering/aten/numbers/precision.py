@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lowering.aten.numbers import hypot
 from lowering.aten.numbers.operations import (
     DIVISIONS,
     FUNCTIONS,
@@ -144,6 +145,8 @@ def _on_floats(name: str, x: Estimate, *others: Estimate) -> Estimate:
     if name in ("Max", "Min"):
         (y,) = others
         return Estimate(*_span(name, x, y), min(x.least, y.least), max(x.error, y.error))
+    if name == "hypot":
+        return hypot.roughly(of_operation, x, *others)
     if name == "Add":
         return _sum(x, *others)
     if name in DIRECTIONS:

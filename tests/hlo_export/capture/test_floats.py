@@ -11,6 +11,8 @@ from torch.export import Dim
 
 import hlo_export
 from hlo_export import export_to_stablehlo, to_tflite
+from lowering.aten.numbers import hypot
+from lowering.aten.numbers.operations import apply_to_arrays
 from lowering.library.softfloat import PYTHON_FLOAT
 from tests.harness import TARGETS, Case, check, check_every_size, f32, runnable
 
@@ -59,6 +61,7 @@ OF_ITEMS = {
     "absorbed": lambda a, b: (a + 1e8) - 1e8,
     "cancelled": lambda a, b: (a - 0.7) * 1e8,
     "overflows-on-the-way": lambda a, b: (a + b) / 2 + math.sqrt(a * a + b * b) / 4,
+    "hypot": lambda a, b: math.hypot(a, b) / 4,
     "angle": lambda a, b: math.sin(a * 1e4),
     "logarithm": lambda a, b: math.floor(math.log10(a)) if a > 0 else 0,
     "decay": lambda a, b: 1 - math.exp(-abs(a) * 1e-6),
@@ -319,3 +322,25 @@ def test_a_pad_to_the_next_power_of_two(target):
         return torch.nn.functional.pad(x, (0, 2 ** math.ceil(math.log2(len(x))) - len(x)))
 
     check(Case(padded, f32(Dim("n", min=1, max=512))), target, [{"n": n} for n in (1, 3, 64, 65, 512)])
+
+
+@pytest.mark.parametrize(
+    "most", [120, pytest.param(5000, marks=pytest.mark.slow)], ids=["from-a-table", "emulated"]
+)
+def test_a_hypotenuse_is_rounded_only_once(most):
+    """The root of the rounded squares of 66 * 0.1 and 88 * 0.1 is above 11."""
+    case = Case(
+        lambda x, y: torch.tensor(math.ceil(math.hypot(len(x) * 0.1, len(y) * 0.1))),
+        *(f32(Dim(name, min=0, max=most)) for name in "ab"),
+    )
+    check(case, "tflite", [{"a": 3 * n, "b": 4 * n} for n in (0, 1, 22, 26, 30)])
+
+
+def test_the_emulated_hypotenuse_is_pythons():
+    draw = np.random.default_rng(0)
+    wide = draw.normal(size=(3, 3000)) * 10.0 ** draw.integers(-300, 300, 3000)
+    special = np.transpose(list(itertools.product([0, math.inf, math.nan, -2, 1e308], repeat=2)))
+    for sides in wide, wide[:2], wide[:1], special:
+        with np.errstate(all="ignore"):
+            got = hypot.exactly(apply_to_arrays, *sides)
+        np.testing.assert_array_equal(got, list(map(math.hypot, *sides)))
