@@ -32,6 +32,7 @@ torch_assert = torch._assert
 shape_as_tensor = torch._shape_as_tensor
 FAKE_TENSOR_LOG = fake_tensor.log  # it logs each error before raising it
 CAUSAL_MASK_TEST = "_detect_is_causal_mask"  # a function of `transformer_layers`
+PADDING_LAST_TEST = "_nested_tensor_from_mask_left_aligned"  # in `torch`
 CHECK_PREFIX = "_check"  # of `torch._check` and its kin
 CONTROL_FLOW_FOLDER = "_higher_order_ops"
 FUNCTORCH_FOLDER = "_functorch"

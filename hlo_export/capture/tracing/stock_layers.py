@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hlo_export.capture.internals import CAUSAL_MASK_TEST, transformer_layers
+from hlo_export.capture.internals import CAUSAL_MASK_TEST, PADDING_LAST_TEST, transformer_layers
 from hlo_export.capture.patches import Patches
 from hlo_export.capture.tracing.call_log import unlogged
 from hlo_export.capture.tracing.tensors import Traced
@@ -16,6 +16,7 @@ def patch(patches: Patches) -> None:
     """Calls from other threads are left alone."""
     encode = nn.TransformerEncoder.forward
     detect = getattr(transformer_layers, CAUSAL_MASK_TEST)
+    is_padded_last = getattr(torch, PADDING_LAST_TEST)
     thread = threading.current_thread()  # whose eager runs must pass the same hint as its traces
 
     @unlogged
@@ -36,6 +37,12 @@ def patch(patches: Patches) -> None:
             return detect(mask, is_causal, size)
         return is_causal is True
 
+    @unlogged
+    def may_nest(src: Any, mask: Any) -> bool:
+        """Older versions ask this under a trace too, where `forward` above stands in for nested tensors."""
+        return not (isinstance(src, Traced) or isinstance(mask, Traced)) and is_padded_last(src, mask)
+
+    patches.set(torch, PADDING_LAST_TEST, may_nest)
     patches.set(nn.TransformerEncoder, "forward", forward)
     patches.set(transformer_layers, CAUSAL_MASK_TEST, is_causal_mask)
 

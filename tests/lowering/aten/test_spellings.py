@@ -113,6 +113,8 @@ def test_each_decomposition_takes_a_call_with_only_the_required_arguments():
     for op in decomposition_table:
         if not isinstance(op, OpOverload) or op in RULES or schemas.has_out(op) or op.namespace != "aten":
             continue
+        if op.name().endswith(".Dimname"):  # named tensors, which only older versions have
+            continue
         required = [argument for argument in schemas.arguments_of(op) if not argument.has_default_value()]
         args = [None for argument in required if not argument.kwarg_only]
         kwargs = {argument.name: None for argument in required if argument.kwarg_only}
