@@ -121,6 +121,11 @@ def _holds_torchscript(path: Path) -> bool:
 
 
 def _scripted_module(path: Path) -> torch.nn.Module:
+    if not hasattr(torch.jit, "load"):
+        raise ExportError(
+            f"{path} is a TorchScript file, which torch {torch.__version__} cannot load\n"
+            '  fix: pip install "torch<2.15"'
+        )
     with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
         model = _from_archive(path, functools.partial(torch.jit.load, map_location="cpu"), "torch.jit.save")
     return model.eval()

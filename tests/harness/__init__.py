@@ -15,6 +15,7 @@ from tests.harness import bare_xla
 
 BATCH, SEQ = Dim("batch", min=1, max=6), Dim("seq", min=4, max=19)
 OLD_TORCH = torch.__version__ < "2.10"
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 TARGETS = ("polymorphic", "padded", "bounded", "tflite")
 
 

@@ -19,6 +19,7 @@ from click.testing import CliRunner
 
 from hlo_export import ExportError
 from hlo_export.cli import main
+from tests.harness import HAS_TORCHSCRIPT
 
 BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 DECIMAL = re.compile(r"-?\d+\.\d+(e[-+]\d+)?")
@@ -30,6 +31,8 @@ def run_page(page, folder, monkeypatch):
     monkeypatch.chdir(folder)
     blocks = [*BLOCK.findall(page.read_text()), ("", "")]
     for number, ((language, code), (following, shown)) in enumerate(itertools.pairwise(blocks)):
+        if "torch.jit" in code and not HAS_TORCHSCRIPT:
+            continue
         script = folder / f"block{number}" / "example.py"
         if language == "python" and following == "output":
             found = output_of(code, script, module)

@@ -15,7 +15,7 @@ from torch.export import Dim
 import hlo_export
 from hlo_export import CaptureError, ShapeError, export_to_stablehlo
 from hlo_export.interface.fields import fields_of
-from tests.harness import BATCH, assert_matches
+from tests.harness import BATCH, HAS_TORCHSCRIPT, assert_matches
 
 ROWS = {0: BATCH}
 
@@ -304,7 +304,7 @@ def test_torch_aos_modules_are_refused_with_a_way_that_works(mode):
         quantized = tools.convert(observed)
     else:
         quantized = tools.quantize_dynamic(model)
-    for form in (quantized, torch.jit.script(quantized)):
+    for form in (quantized, torch.jit.script(quantized)) if HAS_TORCHSCRIPT else (quantized,):
         with pytest.raises(hlo_export.LoweringError, match=f'(?s)torch.ao.*float model.*quantize="{mode}"'):
             export_to_stablehlo(form, (x,), dynamic_shapes=(ROWS,))
     program = export_to_stablehlo(model, (x,), dynamic_shapes=(ROWS,))

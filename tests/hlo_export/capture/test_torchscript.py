@@ -18,8 +18,20 @@ from torch.export import Dim
 import hlo_export
 from hlo_export import CaptureError, LoweringError, ShapeError, export_to_stablehlo
 from hlo_export.cli import main
-from tests.harness import BATCH, SEQ, Case, Function, assert_matches, check, check_every_size, f32
+from tests.harness import (
+    BATCH,
+    HAS_TORCHSCRIPT,
+    SEQ,
+    Case,
+    Function,
+    assert_matches,
+    check,
+    check_every_size,
+    f32,
+)
 
+if not HAS_TORCHSCRIPT:
+    pytest.skip("this torch has no TorchScript", allow_module_level=True)
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 
 SIDE = Dim("side", min=6, max=21)
@@ -653,3 +665,11 @@ def test_a_function_or_a_method_as_the_root():
         shapes[example := torch.ones(2, 3)] = {0: BATCH}
         program = export_to_stablehlo(root, (example,), dynamic_shapes=shapes, verify=True)
         assert_matches(program(x := torch.randn(5, 3)), root(x))
+
+
+def test_a_torch_without_torchscript_names_one_that_has_it(tmp_path, monkeypatch):
+    torch.jit.save(torch.jit.script(nn.ReLU()), tmp_path / "net.pt")
+    monkeypatch.delattr(torch.jit, "load")
+    arguments = ["export", str(tmp_path / "net.pt"), "-o", str(tmp_path / "net.tflite"), "--shape", "input=3"]
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code != 0 and 'pip install "torch<2.15"' in result.output

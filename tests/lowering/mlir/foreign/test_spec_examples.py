@@ -1,5 +1,6 @@
 """Each op's example from the spec, as jaxlib's bindings quote it, against XLA."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from lowering.mlir.foreign.importer import HANDLERS
 from tests.harness.foreign import check_text, drawn
 
 OPS = {
-    kind.OPERATION_NAME.removeprefix("stablehlo."): kind.__doc__ or ""
+    kind.OPERATION_NAME.removeprefix("stablehlo."): inspect.cleandoc(kind.__doc__ or "")
     for name, kind in vars(stablehlo).items()
     if name.endswith("Op") and hasattr(kind, "OPERATION_NAME")
 }
@@ -35,7 +36,7 @@ def as_module(example):
     """The example leaves its operands undeclared, and MLIR's complaints tell their types."""
     example = re.sub(r"//.*", "", example.partition("// Same in generic form")[0])
     defined = re.findall(r"%\w+(?=(?:,\s*%\w+)*\s*=|: tensor)", example)
-    results = re.findall(r"%\w+", re.findall(r"^  ((?:%\w+,?\s*)+)=", example, re.MULTILINE)[-1])
+    results = re.findall(r"%\w+", re.findall(r"^((?:%\w+,?\s*)+)=", example, re.MULTILINE)[-1])
     operands = [name for name in dict.fromkeys(re.findall(r"%\w+", example)) if name not in defined]
     types = dict.fromkeys(operands + results, "none")
     while True:
