@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _ALWAYS = frozenset(
     """
     lstm gru rnn_tanh rnn_relu _pack_padded_sequence _pad_packed_sequence
+    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
     masked_select sgn stft take_along_dim tensordot
     """.split()
 )
@@ -37,7 +38,6 @@ _IF_GIVEN_SIZES = frozenset(
 _IF_THEY_READ_SIZES = frozenset(
     """
     interpolate _upsample_bilinear2d_aa group_norm cross_entropy linear_cross_entropy nll_loss
-    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
     block_diag combinations corrcoef cov gradient kron linalg_multi_dot
     """.split()
 )
